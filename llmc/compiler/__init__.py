@@ -1,0 +1,1 @@
+"""The IR, tracing, checkpoints, the interpreter and the pass pipeline."""

@@ -1,0 +1,1 @@
+"""Plans an export, drives it, and writes the bundle."""
