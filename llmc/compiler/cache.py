@@ -1,0 +1,267 @@
+"""The folder of resumable work, shared safely by any number of processes.
+
+    entries/KIND/KEY/   record.json, and the entry's files under data/
+    digests/            the hashes of large files, remembered
+    users/ID.lock       held for as long as one WorkCache is open
+    users/ID/           its scratch folders, and a pin for each entry that it uses
+
+A process that dies loses its lock, which is how others know that its folder can go.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from llmc.errors import InputError
+
+_RECORD, _DATA = "record.json", "data"
+_USER_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def digest(*parts: Any) -> str:
+    """The SHA-256 of values that JSON can hold. The order of a mapping's keys does not matter."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def default_root() -> Path:
+    if folder := os.environ.get("LLMC_CACHE"):
+        return Path(folder).expanduser()
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "llmc"
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    key: str
+    label: str
+    size: int
+    last_used: float
+    """In seconds since the epoch."""
+    in_use: bool
+
+
+class WorkCache:
+    """Entries that this object has got or put are safe from pruning until it is closed or collected."""
+
+    def __init__(self, root: str | Path | None = None) -> None:
+        self.root = (default_root() if root is None else Path(root)).absolute()
+        self._own = self.root / "users" / uuid.uuid4().hex
+        try:
+            for name in ("entries", "digests", "users"):
+                (self.root / name).mkdir(parents=True, exist_ok=True)
+            with self._exclusive():
+                lock = FileLock(self._own.with_suffix(".lock"), thread_local=False)
+                lock.acquire()
+                (self._own / "pins").mkdir(parents=True)
+                self._sweep()
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.root} as the cache: {error.strerror}. Set LLMC_CACHE to a folder that you can write."
+            ) from None
+        self._release = weakref.finalize(self, _leave, self._own, lock, os.getpid())
+
+    def close(self) -> None:
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type[WorkCache], tuple[Path]]:
+        return WorkCache, (self.root,)
+
+    def file_digest(self, path: str | Path) -> str:
+        """A file's SHA-256, computed again only when its size or times change."""
+        path = Path(path).resolve()
+        status = path.stat()
+        # The change time catches a replacement that kept the modification time, as `cp -p` does.
+        stamp = digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        memo = self.root / "digests" / digest(str(path))
+        with suppress(OSError, ValueError):
+            value, check = memo.read_text().split()
+            if check == digest(stamp, value):
+                return value
+        # A file written a moment ago could be written again within the same tick of the clock.
+        settled = abs(time.time() - status.st_mtime) > 2
+        value = _sha256(path)
+        if settled:
+            with self.scratch() as folder:
+                (folder / "memo").write_text(f"{value} {digest(stamp, value)}")
+                (folder / "memo").replace(memo)
+        return value
+
+    def path(self, kind: str, key: str) -> Path:
+        """Where an entry's files are once `put` ends. Unlike `get`, this checks nothing."""
+        return self._entry(kind, key) / _DATA
+
+    def get(self, kind: str, key: str) -> Path | None:
+        """The folder of an entry whose files are intact. A damaged entry is deleted."""
+        entry = self._entry(kind, key)
+        with self._exclusive():
+            if not entry.exists():
+                return None
+            self._pin(entry).touch()
+            identity = entry.stat().st_ino
+        if _is_intact(entry):
+            with suppress(OSError):
+                os.utime(entry / _RECORD)
+            return entry / _DATA
+        with self.scratch() as trash, self._exclusive(), suppress(FileNotFoundError):
+            # Another process may have replaced the entry while this one was reading it.
+            if entry.stat().st_ino == identity:
+                entry.rename(trash / "damaged")
+        return None
+
+    @contextmanager
+    def put(self, kind: str, key: str, label: str = "") -> Iterator[Path]:
+        """Gives a folder to fill, which becomes the entry unless the block raises or an intact one is there first."""
+        entry = self._entry(kind, key)
+        with self.scratch() as folder:
+            draft = folder / "entry"
+            (draft / _DATA).mkdir(parents=True)
+            yield draft / _DATA
+            files = {name: [path.stat().st_size, _sha256(path)] for name, path in _files(draft / _DATA).items()}
+            (draft / _RECORD).write_text(json.dumps({"label": label, "files": files}))
+            while self.get(kind, key) is None:
+                with self._exclusive():
+                    if not entry.exists():
+                        entry.parent.mkdir(parents=True, exist_ok=True)
+                        draft.rename(entry)
+                        self._pin(entry).touch()
+                        return
+
+    def discard(self, kind: str, key: str) -> None:
+        """Deletes an entry, unless another open cache is using it."""
+        entry = self._entry(kind, key)
+        with self.scratch() as trash, self._exclusive():
+            self._sweep()
+            self._pin(entry).unlink(missing_ok=True)
+            if entry.exists() and self._pin(entry).name not in self._pins():
+                entry.rename(trash / "discarded")
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the cache's disk, removed afterwards."""
+        self._own.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._own))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def entries(self) -> list[Entry]:
+        """Least recently used first."""
+        with self._exclusive():
+            return self._list()
+
+    def prune(self, max_size: int | None = None, older_than: float | None = None) -> list[Entry]:
+        """Removes entries unused for `older_than` seconds, then the least recently used until `max_size` bytes are
+        left. With neither, removes all. Entries in use stay. Returns what was removed.
+        """
+        everything = max_size is None and older_than is None
+        removed: list[Entry] = []
+        with self.scratch() as trash, self._exclusive():
+            entries = self._list()
+            total = sum(entry.size for entry in entries)
+            for entry in entries:
+                too_old = older_than is not None and time.time() - entry.last_used > older_than
+                too_much = max_size is not None and total > max_size
+                if (everything or too_old or too_much) and not entry.in_use:
+                    (self.root / "entries" / entry.kind / entry.key).rename(trash / str(len(removed)))
+                    total -= entry.size
+                    removed.append(entry)
+            if everything:
+                for memo in (self.root / "digests").glob("[0-9a-f]" * 64):
+                    memo.unlink()
+        return removed
+
+    def clear(self) -> list[Entry]:
+        return self.prune()
+
+    def _exclusive(self) -> BaseFileLock:
+        """Held briefly, around each change to which entries exist and who uses them."""
+        return FileLock(self.root / "llmc.lock")
+
+    def _entry(self, kind: str, key: str) -> Path:
+        return self.root / "entries" / _file_name(kind) / _file_name(key)
+
+    def _pin(self, entry: Path) -> Path:
+        return self._own / "pins" / digest(entry.parent.name, entry.name)
+
+    def _pins(self) -> set[str]:
+        pins: set[str] = set()
+        for user in (self.root / "users").iterdir():
+            with suppress(OSError):
+                pins.update(pin.name for pin in (user / "pins").iterdir())
+        return pins
+
+    def _list(self) -> list[Entry]:
+        self._sweep()
+        pins, entries = self._pins(), []
+        for record in (self.root / "entries").glob(f"*/*/{_RECORD}"):
+            folder, label = record.parent, "(damaged)"
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                label = str(json.loads(record.read_text())["label"])
+            size = sum(path.stat().st_size for path in _files(folder / _DATA).values())
+            in_use = self._pin(folder).name in pins
+            entries.append(Entry(folder.parent.name, folder.name, label, size, record.stat().st_mtime, in_use))
+        return sorted(entries, key=lambda entry: entry.last_used)
+
+    def _sweep(self) -> None:
+        """Removes what killed processes left."""
+        for name in {path.stem for path in (self.root / "users").iterdir()} - {self._own.name}:
+            if _USER_ID.fullmatch(name):
+                lock = FileLock(self.root / "users" / f"{name}.lock")
+                with suppress(Timeout, OSError):
+                    lock.acquire(blocking=False)
+                    _leave(self.root / "users" / name, lock, os.getpid())
+
+
+def _leave(folder: Path, lock: BaseFileLock, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must not clear up for its parent.
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+def _file_name(text: str) -> str:
+    return text if re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,127}", text) else digest(text)
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_intact(entry: Path) -> bool:
+    try:
+        recorded, files = json.loads((entry / _RECORD).read_text())["files"], _files(entry / _DATA)
+        return (entry / _DATA).is_dir() and all(
+            files[name].stat().st_size == size and _sha256(files[name]) == value
+            for name, (size, value) in recorded.items()
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False

@@ -1,0 +1,59 @@
+"""Opens a checkpoint's files, and names what people get in place of the real ones."""
+
+from __future__ import annotations
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from llmc.errors import InputError
+from llmc.inputs.textfile import read_text
+
+MAX_HEADER_BYTES = 32_000_000
+"""For a weight file's header, a shard index and a config. Real ones are a few hundred kB at most."""
+
+_LFS_POINTER = "version https://git-lfs"
+GET_AGAIN = "Download or copy the file again."
+
+
+def open_weights(path: Path) -> io.BufferedReader:
+    if not path.is_file():
+        state = "is a link to a file that is gone" if path.is_symlink() else "is missing"
+        raise InputError(f"{path} {state}. {GET_AGAIN}")
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    try:
+        _refuse_stand_in(path, file.read(64).decode("latin-1"))
+    except InputError:
+        file.close()
+        raise
+    file.seek(0)
+    return file
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_HEADER_BYTES)
+    _refuse_stand_in(path, text)
+    try:
+        content = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it, or get it again."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} holds nesting or numbers too large to read. {GET_AGAIN}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. {GET_AGAIN}")
+    return content
+
+
+def _refuse_stand_in(path: Path, head: str) -> None:
+    if not head:
+        raise InputError(f"{path} is empty. {GET_AGAIN}")
+    if head.startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
+    if head[:64].lstrip().lower().startswith(("<!doctype", "<html")):
+        raise InputError(f"{path} is a web page, not the file itself. Download it with `hf download`.")

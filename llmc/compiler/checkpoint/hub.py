@@ -1,0 +1,212 @@
+"""Checkpoints on the Hugging Face hub: the small files first, and the weights only when asked."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors, utils
+
+from llmc.compiler.checkpoint.layout import ENTRY_FILES, Layout, find_layout, merge_shards
+from llmc.compiler.checkpoint.safetensors_file import header_length, parse_header
+from llmc.compiler.checkpoint.stored_tensor import StoredTensor
+from llmc.errors import InputError
+from llmc.units import format_size
+
+log = logging.getLogger("llmc")
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
+_SMALL_FILES = (
+    *_VOCABULARIES,
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    *(name for name in ENTRY_FILES if name.endswith(".json")),
+)
+_FIRST_REQUEST_BYTES = 1 << 17
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a hub repository, and its folder in the hub's cache."""
+
+    repo: str
+    folder: Path
+    sizes: dict[str, int]
+    """Of the repository's files, downloaded or not."""
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def bytes_to_download(self, layout: Layout) -> int:
+        return sum(self.sizes.get(name, 0) for name in layout.files if not (self.folder / name).exists())
+
+    def remote_tensors(self, layout: Layout) -> dict[str, StoredTensor]:
+        """The tensors as they will be once downloaded, or none if the headers cannot be had by themselves."""
+        if not all(name.endswith(".safetensors") for name in layout.files):
+            return {}
+        try:
+            with ThreadPoolExecutor(8) as pool:
+                shards = dict(zip(layout.files, pool.map(self._remote_header, layout.files), strict=True))
+        except Exception as error:  # The download reports whatever is really wrong.
+            log.debug("Could not read the headers of %s: %s", self.repo, error)
+            return {}
+        return merge_shards(shards, layout)
+
+    def download(self, layout: Layout) -> None:
+        needed, free = self.bytes_to_download(layout), shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise InputError(
+                f"The weights of {self.repo} need {format_size(needed)}, and {constants.HF_HUB_CACHE} has "
+                f"{format_size(free)} free. Make room, or set HF_HOME to a folder on a larger disk."
+            )
+        for name in layout.files:
+            if not (self.folder / name).exists():
+                log.info("Downloading %s (%s) of %s", name, format_size(self.sizes.get(name, 0)), self.repo)
+                with _plain_errors(self.repo, self.commit):
+                    hf.hf_hub_download(self.repo, name, revision=self.commit)
+
+    def _remote_header(self, name: str) -> dict[str, StoredTensor]:
+        path = self.folder / name
+        head = self._first_bytes(name, _FIRST_REQUEST_BYTES)
+        length = header_length(head, path)
+        if len(head) < 8 + length:
+            head = self._first_bytes(name, 8 + length)
+        return parse_header(head[8 : 8 + length], length, path, self.sizes[name])
+
+    def _first_bytes(self, name: str, count: int) -> bytes:
+        """Streamed, because a mirror may ignore the range and send the whole file."""
+        url = hf.hf_hub_url(self.repo, name, revision=self.commit)
+        headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        data = bytearray()
+        with hf.get_session().stream("GET", url, headers=headers, timeout=20, follow_redirects=True) as response:
+            response.raise_for_status()
+            for block in response.iter_bytes():
+                data += block
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
+
+
+def is_hub_id(text: str) -> bool:
+    try:
+        utils.validate_repo_id(text)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def open_snapshot(repo: str, revision: str | None, *, with_code: bool, require_weights: bool) -> Snapshot:
+    """A whole cached model is used without the network, unless `revision` names a branch or tag, which can move."""
+    patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
+    cached = _cached_snapshot(repo, revision)
+    whole = cached is not None and _is_whole(cached, patterns)
+    if cached and whole and revision in (None, cached.commit):
+        return cached
+    try:
+        with _plain_errors(repo, revision), _without_progress_bars():
+            # Asked first, because snapshot_download hides a refusal behind whatever part of the model is cached.
+            files = hf.model_info(repo, revision=revision, files_metadata=True, timeout=30).siblings or []
+            sizes = {file.rfilename: file.size or 0 for file in files}
+            folder = hf.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+    except InputError:
+        if cached and (_has_weights(cached) or not require_weights):
+            return cached
+        raise
+    return Snapshot(repo, Path(str(folder)), sizes)
+
+
+def _cached_snapshot(repo: str, revision: str | None) -> Snapshot | None:
+    config = hf.try_to_load_from_cache(repo, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    return Snapshot(repo, folder, {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()})
+
+
+def _has_weights(cached: Snapshot) -> bool:
+    layout = find_layout(cached.folder, cached.sizes)
+    return layout is not None and all((cached.folder / name).exists() for name in layout.files)
+
+
+def _is_whole(cached: Snapshot, patterns: list[str]) -> bool:
+    if not _has_weights(cached):
+        return False
+    try:
+        listed = [file.path for file in hf.get_cached_repo_tree(cached.repo, revision=cached.commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        # transformers fetches file by file and leaves no listing.
+        needed = [_VOCABULARIES, ["tokenizer_config.json"], *([["*.py"]] if "*.py" in patterns else [])]
+        return all(any(fnmatch(name, pattern) for name in cached.sizes for pattern in group) for group in needed)
+    wanted = (name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns))
+    return all(name in cached.sizes or name in ENTRY_FILES for name in wanted)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    if utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ:
+        yield
+        return
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        utils.enable_progress_bars()
+
+
+@contextmanager
+def _plain_errors(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        message = _explain(error, repo, revision)
+        if message is None:
+            raise
+        raise InputError(message) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> str | None:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, then {log_in}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r}. Give a branch, a tag or a commit of it."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"A file of {repo} is missing on the hub ({error.response.url}). Try another --revision."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            return (
+                f"{repo} is not a folder here, and the hub has no such model that you may read (HTTP {status}). "
+                f"Check the spelling. If it is private or gated, {log_in}."
+            )
+        return f"The hub answered HTTP {status} for {repo}. Try again later, or name a local folder."
+    if constants.HF_HUB_OFFLINE:
+        return (
+            f"{repo} is not a folder here, nor whole in the hub's cache, and HF_HUB_OFFLINE is set. "
+            "Unset it to download the model, or name a local folder."
+        )
+    if isinstance(error, errors.HTTPError | ConnectionError | TimeoutError | errors.FileMetadataError):
+        return (
+            f"{repo} is not a folder here, nor whole in the hub's cache, and {constants.ENDPOINT} cannot be reached "
+            f"({error}). Check the network, or name a local folder."
+        )
+    if isinstance(error, OSError):
+        return f"Cannot download {repo} into {constants.HF_HUB_CACHE}: {error}. Try again, or set HF_HOME elsewhere."
+    return None

@@ -1,0 +1,162 @@
+"""Turns what the user named into a checkpoint."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llmc.compiler.checkpoint.files import read_json_object
+from llmc.compiler.checkpoint.layout import ENTRY_FILES, Layout, find_layout, no_weights_error, read_tensors
+from llmc.compiler.checkpoint.stored_tensor import StoredTensor
+from llmc.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from llmc.compiler.checkpoint.hub import Snapshot
+
+log = logging.getLogger("llmc")
+
+
+@dataclass
+class Checkpoint:
+    name: str
+    """The hub id, or the folder's name."""
+    folder: Path
+    """Holds the config and the tokenizer's files."""
+    revision: str
+    """The hub's commit, or empty."""
+    config: dict[str, Any] = field(repr=False)
+    tensors: Mapping[str, StoredTensor] = field(default_factory=dict, repr=False)
+    """Until `fetch_weights`, a hub model's tensors may be listed but not readable, or not listed at all."""
+    weight_files: list[Path] = field(default_factory=list)
+    download_bytes: int = 0
+    _pending: tuple[Snapshot, Layout] | None = field(default=None, repr=False)
+
+    def fetch_weights(self) -> None:
+        """Downloads whichever weight files are still on the hub."""
+        if self._pending is not None:
+            snapshot, layout = self._pending
+            snapshot.download(layout)
+            self.tensors = read_tensors(self.folder, layout)
+            self.download_bytes, self._pending = 0, None
+
+
+def open_checkpoint(
+    model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False, require_weights: bool = True
+) -> Checkpoint:
+    """Opens a hub id, a folder or its config.json, reading only small files and headers.
+
+    `trust_remote_code` also downloads a hub model's Python files. Without `require_weights`, a config is enough.
+    """
+    text = os.path.expanduser(model)  # noqa: PTH111 (Path would drop a leading ./)
+    if os.path.exists(text):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        try:
+            return _open_folder(_model_folder(Path(text), revision), revision, require_weights)
+        except OSError as error:
+            raise InputError(f"Cannot read {text}: {error.strerror}. Check its permissions.") from None
+
+    from llmc.compiler.checkpoint import hub
+
+    text = text.removeprefix("https://huggingface.co/").removeprefix("hf://")
+    near = _nearest_path(Path(text))
+    hint = f" Did you mean {near}?" if near else ""
+    if isinstance(model, Path) or not hub.is_hub_id(text) or text.endswith((".json", ".safetensors", ".bin")):
+        raise InputError(f"{text} does not exist. Name a checkpoint's folder, or a hub id such as owner/model.{hint}")
+    try:
+        snapshot = hub.open_snapshot(text, revision, with_code=trust_remote_code, require_weights=require_weights)
+    except InputError as error:
+        raise InputError(f"{error}{hint}") from error
+    return _open_snapshot(snapshot, require_weights)
+
+
+def _model_folder(path: Path, revision: str | None) -> Path:
+    if not path.is_dir():
+        if path.suffix.lower() == ".gguf":
+            raise no_weights_error(str(path.parent), [path.name])
+        if path.name != "config.json" and path.name not in ENTRY_FILES:
+            raise InputError(f"{path} is not a checkpoint. Name the model's folder, or the config.json in it.")
+        # Not resolved first: in the hub's cache, the file is a link into a folder of blobs.
+        path = path.parent
+    reference = path / "refs" / (revision or "main")
+    if (path / "snapshots").is_dir() and not (path / "config.json").exists():
+        path = path / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "")
+    return path.resolve() if ".." in path.parts else path.absolute()
+
+
+def _open_folder(folder: Path, revision: str | None, require_weights: bool) -> Checkpoint:
+    names = {path.name for path in folder.iterdir()}
+    name, commit = folder.name, ""
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        name, commit = folder.parent.parent.name.removeprefix("models--").replace("--", "/"), folder.name
+    elif revision:
+        log.warning("Revision %s is ignored, because %s is a local folder.", revision, folder)
+    checkpoint = Checkpoint(name, folder, commit, _read_config(folder, str(folder), names))
+    layout = find_layout(folder, names)
+    if layout is None:
+        if require_weights:
+            raise no_weights_error(str(folder), names)
+    elif require_weights or any((folder / file).exists() for file in layout.files):
+        checkpoint.tensors = read_tensors(folder, layout)
+        checkpoint.weight_files = [folder / file for file in layout.files]
+    return checkpoint
+
+
+def _open_snapshot(snapshot: Snapshot, require_weights: bool) -> Checkpoint:
+    folder, names = snapshot.folder, snapshot.sizes
+    checkpoint = Checkpoint(snapshot.repo, folder, snapshot.commit, _read_config(folder, snapshot.repo, names))
+    layout = find_layout(folder, names)
+    if layout is None:
+        if require_weights:
+            raise no_weights_error(snapshot.repo, names)
+        return checkpoint
+    checkpoint.weight_files = [folder / file for file in layout.files]
+    if all(path.exists() for path in checkpoint.weight_files):
+        checkpoint.tensors = read_tensors(folder, layout)
+        return checkpoint
+    unlisted = [file for file in layout.files if file not in names]
+    if unlisted and require_weights:
+        raise InputError(f"{snapshot.repo} lacks the shard {unlisted[0]} on the hub. Try another --revision.")
+    checkpoint.tensors = {} if unlisted else snapshot.remote_tensors(layout)
+    checkpoint.download_bytes = snapshot.bytes_to_download(layout)
+    checkpoint._pending = (snapshot, layout)
+    return checkpoint
+
+
+def _read_config(folder: Path, where: str, names: Mapping[str, int] | set[str]) -> dict[str, Any]:
+    if "config.json" not in names:
+        error = no_weights_error(where, names)
+        if isinstance(error, UnsupportedError):
+            raise error
+        inner = sorted(folder.glob("*/config.json"))
+        remedy = f"Did you mean {inner[0].parent}?" if inner else "Name a folder that save_pretrained wrote."
+        raise InputError(f"{where} has no config.json, so it is not a transformers checkpoint. {remedy}")
+    config = read_json_object(folder / "config.json")
+    for part in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if isinstance(part, dict) and isinstance(part.get(key), dict) and part[key]:
+                method = part[key].get("quant_method")
+                raise UnsupportedError(
+                    f"{where} is already quantized{f' with {method}' if method else ''}: its config.json has "
+                    f"{key}. Export the bf16, fp16 or fp32 model that it was made from."
+                )
+    return config
+
+
+def _nearest_path(path: Path) -> Path | None:
+    """An existing path that differs from `path` by a slip in one of its names."""
+    found = Path()
+    try:
+        for part in path.parts:
+            if not (found / part).exists():
+                near = difflib.get_close_matches(part, [child.name for child in found.iterdir()], n=1, cutoff=0.75)
+                if not near:
+                    return None
+                part = near[0]
+            found /= part
+    except (OSError, ValueError):
+        return None
+    return found if path.parts else None

@@ -1,0 +1,1 @@
+"""What users hand to llmc: options, recipes and text files. Nothing here imports torch."""

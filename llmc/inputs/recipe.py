@@ -1,0 +1,125 @@
+"""Recipes: export options in a YAML file, the user's own or one that ships with llmc."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmc.errors import InputError
+from llmc.inputs import values
+from llmc.inputs.yamlfile import YamlFile
+from llmc.shipped_files import shipped_folder
+
+# Names from flags and other tools that look nothing like the key.
+_MEANT = {"dataset": "calibration", "no_verify": "verify: false", "no_share_weights": "share_weights: false"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    place: str
+    """The file and line, for messages."""
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in shipped_folder("recipes").glob("*.yaml")))
+
+
+def describe_recipe(path: Path) -> str:
+    """A shipped recipe's first line is a comment that says what it is for."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
+
+
+def find_recipe(recipe: str | Path) -> Path:
+    """A file, or else the shipped recipe called `NAME`, `NAME.yaml` or `recipes/NAME.yaml`."""
+    path = values.path(recipe)
+    if _exists(path) and not path.is_dir():
+        return path
+    shipped = shipped_recipes()
+    name = path.name.lower().removesuffix(".yaml").removesuffix(".yml")
+    if path.parent not in (Path(), Path("recipes")):
+        raise InputError(f"There is no recipe file {path}. Check the path.")
+    if name not in shipped:
+        hint = values.suggestion(name, shipped)
+        raise InputError(f"{str(recipe)!r} is neither a recipe file nor a shipped recipe. {hint}")
+    return shipped[name]
+
+
+def load_recipe(recipe: str | Path, keys: tuple[str, ...]) -> dict[str, Setting]:
+    """The settings in a recipe, not yet parsed, with its relative paths joined to its folder."""
+    file = YamlFile(find_recipe(recipe))
+    if file.root is None:
+        raise InputError(f"{file.path} is empty. A recipe holds 'key: value' lines: `llmc recipes` has examples.")
+    # A recipe that arrives through a pipe has no folder of its own.
+    folder = file.path.absolute().parent if file.path.is_file() and file.path.parts[1:2] != ("dev",) else Path()
+    settings: dict[str, Setting] = {}
+    seen: dict[str, Any] = {}
+    for key, node in file.pairs(file.root):
+        name = values.key_name(key.value)
+        if name == "trust_remote_code":
+            raise file.error(key, "a recipe cannot allow a checkpoint's code to run. Pass --trust-remote-code instead.")
+        if name not in keys:
+            allowed = [known for known in keys if known != "trust_remote_code"]
+            hint = f"Did you mean {_MEANT[name]!r}?" if name in _MEANT else values.suggestion(name, allowed)
+            raise file.error(key, f"unknown key {values.shown(key.value)}. {hint}")
+        if name in seen:
+            raise file.repeated(key, seen[name])
+        seen[name] = key
+        value = file.value(node, typed=name == "passes")
+        if value is not None:
+            settings[name] = Setting(_anchored(name, value, folder), file.place(key))
+    return settings
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    if key == "passes":
+        return [_anchored_pass(item, folder) for item in values.as_list(value)]
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        return value
+    if key == "delegate":
+        return _anchored_code(value, folder)
+    if key in ("output", "preformatter", "dump_ir"):
+        return _beside(value, folder)
+    if key == "model":
+        is_path = value.startswith(".") or _exists(_beside(value, folder))
+    elif key == "calibration":
+        is_path = "." in value or "/" in value or (values.word(value) != "none" and _is_file(_beside(value, folder)))
+    else:
+        is_path = False
+    return str(_beside(value, folder)) if is_path else value
+
+
+def _anchored_pass(item: Any, folder: Path) -> Any:
+    if not isinstance(item, dict):
+        return _anchored_code(item, folder)
+    anchored = dict(item)
+    for key, value in item.items():
+        if values.key_name(key) == "pass":
+            anchored[key] = _anchored_code(value, folder)
+        elif values.key_name(key) == "options" and isinstance(value, dict):
+            anchored[key] = {name: _anchored_option(option, folder) for name, option in value.items()}
+    return anchored
+
+
+def _anchored_option(value: Any, folder: Path) -> Any:
+    """Only a leading ./ or ../ tells a pass's path from its other text."""
+    if isinstance(value, list):
+        return [_anchored_option(item, folder) for item in value]
+    return str(folder / value) if isinstance(value, str) and value.startswith(("./", "../")) else value
+
+
+def _anchored_code(value: Any, folder: Path) -> Any:
+    home, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    return f"{_beside(home, folder)}:{name}" if home.endswith(".py") else value
+
+
+def _beside(text: str, folder: Path) -> Path:
+    path = folder / values.location(text)
+    # A recipe written on Windows should work on a Linux runner.
+    return path if _exists(path) else folder / values.location(text.replace("\\", "/"))
+
+
+# Unlike Path's methods, these are false for a name that is too long or cannot be read.
+_exists, _is_file = os.path.exists, os.path.isfile
