@@ -1,0 +1,127 @@
+"""The one generation loop, for every target."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterator, Set
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from llmc.runtime.decoders import Decoder
+from llmc.runtime.drafting import Drafter
+from llmc.runtime.pieces import Piece, PieceWriter
+from llmc.runtime.sampling import Sampler
+
+StopReason = Literal["stop", "length", "context"]
+
+
+@dataclass
+class Stats:
+    """Times leave out the loading of graphs, and whatever the caller does between pieces."""
+
+    prompt_tokens: int
+    reused_tokens: int = 0  # of the prompt, found in the cache
+    new_tokens: int = 0  # chosen by the model, a stop token included
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
+    prefill_seconds: float = 0.0  # up to the first new token
+    decode_seconds: float = 0.0  # from then on
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return (self.prompt_tokens - self.reused_tokens) / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        return (self.new_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int | None
+    stop_ids: Set[int]
+    vocab_size: int  # rows beyond the tokenizer's are never chosen
+    sampler: Sampler
+    draft: bool
+
+
+class Generation(Iterator[Piece]):
+    """A reply as it is written. `stop_reason` is None until it has ended by itself."""
+
+    def __init__(self, decoder: Decoder, request: Request, writer: PieceWriter) -> None:
+        self.stats = Stats(len(request.prompt))
+        self.stop_reason: StopReason | None = None
+        self._texts: list[str] = []
+        self._pieces = _write_reply(decoder, request, writer, self.stats)
+
+    @property
+    def text(self) -> str:
+        """The text of the pieces yielded so far."""
+        return "".join(self._texts)
+
+    def __next__(self) -> Piece:
+        try:
+            piece = next(self._pieces)
+        except StopIteration as end:
+            self.stop_reason = self.stop_reason or end.value
+            raise StopIteration from None
+        self._texts.append(piece.text)
+        return piece
+
+    def close(self) -> None:
+        """Ends the reply here. Simply dropping it is safe too."""
+        self._pieces.close()
+
+
+def _write_reply(
+    decoder: Decoder, request: Request, writer: PieceWriter, stats: Stats
+) -> Generator[Piece, None, StopReason]:
+    # A prompt that fills the cache still gives one token, which need not be fed.
+    limit = max(decoder.engine.manifest.context - len(request.prompt), 1)
+    reason: StopReason = "context"
+    if request.max_new_tokens is not None and request.max_new_tokens <= limit:
+        limit, reason = request.max_new_tokens, "length"
+    for token in _choose_tokens(decoder, request, limit, stats):
+        stats.new_tokens += 1
+        if token in request.stop_ids:
+            reason = "stop"
+            break
+        yield from writer.push(token)
+        if writer.stopped:
+            break
+    yield from writer.finish()
+    return "stop" if writer.stopped else reason
+
+
+def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats) -> Iterator[int]:
+    ids = list(request.prompt)
+    end = len(ids) + limit
+    drafter = Drafter() if request.draft else None
+    stats.reused_tokens = min(decoder.cached_prefix(ids), len(ids) - 1)
+    while len(ids) < end:
+        began, known = time.perf_counter() - decoder.load_seconds, len(ids)
+        prefill = known == len(request.prompt)
+        draft = drafter.propose(ids, min(decoder.draft_step, end - known) - 1) if drafter and not prefill else []
+        _extend(ids, decoder.logits(ids + draft, len(draft) + 1), draft, request)
+        if drafter and draft:
+            accepted = len(ids) - known - 1
+            drafter.record(len(draft), accepted)
+            stats.drafted_tokens += len(draft)
+            stats.accepted_tokens += accepted
+        seconds = time.perf_counter() - decoder.load_seconds - began
+        if prefill:
+            stats.prefill_seconds = seconds
+        else:
+            stats.decode_seconds += seconds
+        yield from ids[known:]
+
+
+def _extend(ids: list[int], logits: np.ndarray, draft: list[int], request: Request) -> None:
+    """Appends the model's own choices, for as long as the draft guessed what came before them."""
+    for row, guess in zip(logits, [*draft, None], strict=True):
+        ids.append(request.sampler(row[: request.vocab_size], ids))
+        if ids[-1] != guess:
+            break

@@ -1,0 +1,112 @@
+"""Reads `manifest.json` into its dataclasses, trusting nothing in it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from llmc.errors import InputError, UnsupportedError
+from llmc.runtime.manifest import FORMAT_VERSION, Manifest, TargetEntry
+
+MAX_MANIFEST_BYTES = 64 * 2**20
+
+_field_types = cache(get_type_hints)
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+        data = json.loads(path.read_bytes())
+        _check_version(path, data)
+        manifest = _build(Manifest, data, "manifest")
+        _check_contents(manifest)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}. Copy or export the bundle again.") from error
+    return manifest
+
+
+def graph_paths(target: TargetEntry) -> Iterator[str]:
+    """Every path that a target's entry names."""
+    if target.flexible:
+        yield target.flexible
+    for stage in target.stages:
+        for graph in stage.graphs:
+            yield graph.file
+            yield from graph.compiled.values()
+
+
+def _check_version(path: Path, data: Any) -> None:
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int:
+        raise ValueError("it has no format_version")
+    if version != FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{path} has format version {version}, and this llmc reads version {FORMAT_VERSION}. "
+            "Export the model again, or run it with the llmc that wrote it."
+        )
+
+
+def _build(kind: Any, value: Any, where: str) -> Any:
+    """`value` as the annotated type `kind`. Unknown keys are left out, so later writers may add some."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin is Literal:
+        if value not in arguments:
+            raise ValueError(f"{where} must be one of {', '.join(arguments)}")
+        return value
+    expected = dict if is_dataclass(kind) else origin or kind
+    if type(value) is not expected:
+        raise ValueError(f"{where} must be of type {expected.__name__}")
+    if is_dataclass(kind):
+        return _build_record(kind, value, where)
+    if origin is list:
+        return [_build(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if origin is dict:
+        return {key: _build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if kind is int and value < 0:
+        raise ValueError(f"{where} is negative")
+    return value
+
+
+def _build_record(kind: Any, value: dict[str, Any], where: str) -> Any:
+    given = {}
+    for field in fields(kind):
+        if field.name in value:
+            given[field.name] = _build(_field_types(kind)[field.name], value[field.name], f"{where}.{field.name}")
+        elif field.default is MISSING and field.default_factory is MISSING:
+            raise ValueError(f"{where}.{field.name} is missing")
+    return kind(**given)
+
+
+def _check_contents(manifest: Manifest) -> None:
+    if not manifest.targets or not manifest.shapes:
+        raise ValueError("it lists no target or no shape")
+    try:
+        shapes = {(shape.tokens, shape.cache) for shape in manifest.static_shapes}
+    except InputError as error:
+        raise ValueError(f"its shapes {manifest.shapes} are not valid") from error
+    for path in manifest.files:
+        _check_path(path)
+    for name, target in manifest.targets.items():
+        for path in graph_paths(target):
+            _check_path(path)
+        roles = [stage.role for stage in target.stages]
+        if not (roles[0] == "embedding" and roles[-1] == "head" if roles else target.flexible):
+            raise ValueError(f"target {name} lacks its embedding or its head")
+        for stage in target.stages:
+            held = {(graph.tokens, graph.cache) for graph in stage.graphs}
+            if not held or min(held)[0] < 1 or (stage.caches and not shapes <= held):
+                raise ValueError(f"stage {stage.name} of target {name} lacks a graph for one of the shapes")
+
+
+def _check_path(path: str) -> None:
+    if not path or PureWindowsPath(path).anchor or "\\" in path or "\0" in path or ".." in PurePosixPath(path).parts:
+        raise ValueError(f"the path {path!r} points outside the bundle")

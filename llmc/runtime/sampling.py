@@ -1,0 +1,100 @@
+"""Chooses the next token from a row of logits, with the meaning and order that transformers gives each setting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from llmc.errors import InputError
+
+TRANSFORMERS_TOP_K = 50  # applies to a model that asks for sampling and names no top_k
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "temperature": (lambda value: value >= 0, "0 (greedy) or more"),
+    "top_k": (lambda value: isinstance(value, Integral) and int(value) >= 0, "a whole number, 0 (off) or more"),
+    "top_p": (lambda value: 0 <= value <= 1, "between 0 and 1 (off)"),
+    "min_p": (lambda value: 0 <= value <= 1, "between 0 (off) and 1"),
+    "repetition_penalty": (lambda value: value > 0, "above 0 (1 is off)"),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, (is_valid, expected) in _RULES.items():
+            value: Any = getattr(self, name)
+            if not isinstance(value, Real) or not math.isfinite(value) or not is_valid(value):
+                raise InputError(f"{name} must be {expected}, not {value!r}.")
+
+    @classmethod
+    def resolve(cls, model_defaults: Mapping[str, Any], **chosen: float | None) -> Sampling:
+        """The user's settings over the model's. Naming a filter turns sampling on, as `do_sample` does."""
+        given = {name: value for name, value in chosen.items() if value is not None}
+        settings: dict[str, Any] = {"temperature": 1.0}
+        if model_defaults.get("do_sample"):
+            settings["top_k"] = TRANSFORMERS_TOP_K
+        for field in fields(cls):
+            if model_defaults.get(field.name) is not None:
+                settings[field.name] = model_defaults[field.name]
+        if not model_defaults.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
+            settings["temperature"] = 0.0
+        return cls(**settings | given)
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, seed: int | None = None) -> None:
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+        self.settings = settings
+        self._random = np.random.default_rng(seed) if settings.temperature else None
+
+    def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        if self.settings.repetition_penalty != 1:
+            logits = self._penalize(logits, history)
+        if self._random is None:
+            return int(logits.argmax())
+        tokens, weights = self.candidates(logits)
+        totals = np.cumsum(weights, dtype=np.float64)
+        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+
+    def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that pass the filters, and their relative probabilities."""
+        settings = self.settings
+        if 0 < settings.top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
+            logits = logits[tokens]
+        else:
+            tokens = np.arange(len(logits))
+        # The floor keeps a tiny temperature from dividing by a float32 zero.
+        weights = np.exp((logits - logits.max()) / max(float(settings.temperature), 1e-20))
+        if settings.top_p < 1:
+            total = float(weights.sum(dtype=np.float64))
+            # Tokens under this weight cannot add up to the share that is cut, so they need no sorting.
+            likely = np.flatnonzero(weights >= min(1.0, (1 - settings.top_p) * total / len(weights)))
+            order = likely[np.argsort(-weights[likely])]
+            order = order[: np.searchsorted(np.cumsum(weights[order], dtype=np.float64), settings.top_p * total) + 1]
+            tokens, weights = tokens[order], weights[order]
+        if settings.min_p:
+            kept = weights >= settings.min_p
+            tokens, weights = tokens[kept], weights[kept]
+        return tokens, weights
+
+    def _penalize(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
+        penalty = self.settings.repetition_penalty
+        seen = np.array(history)
+        seen = seen[seen < len(logits)]
+        scores = logits[seen].astype(np.float64)
+        logits = logits.copy()
+        logits[seen] = np.clip(np.where(scores < 0, scores * penalty, scores / penalty), -1e15, 1e15)
+        return logits
