@@ -27,6 +27,10 @@ def shipped_recipes() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in shipped_folder("recipes").glob("*.yaml")))
 
 
+def shipped_name(recipe: str | Path) -> str:
+    return Path(recipe).name.lower().removesuffix(".yaml").removesuffix(".yml")
+
+
 def describe_recipe(path: Path) -> str:
     """A shipped recipe's first line is a comment that says what it is for."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
@@ -38,7 +42,7 @@ def find_recipe(recipe: str | Path) -> Path:
     if _exists(path) and not path.is_dir():
         return path
     shipped = shipped_recipes()
-    name = path.name.lower().removesuffix(".yaml").removesuffix(".yml")
+    name = shipped_name(path)
     if path.parent not in (Path(), Path("recipes")):
         raise InputError(f"There is no recipe file {path}. Check the path.")
     if name not in shipped:

@@ -34,12 +34,12 @@ def find_layout(folder: Path, names: Collection[str]) -> Layout | None:
 
 
 def read_tensors(folder: Path, layout: Layout) -> dict[str, StoredTensor]:
-    if missing := [name for name in layout.files if not (folder / name).exists()]:
-        if len(layout.files) > 1:
-            raise InputError(
-                f"{folder} lacks {len(missing)} of its {len(layout.files)} shards: {', '.join(missing[:5])}"
-                f"{', ...' if len(missing) > 5 else ''}. Download or copy what is missing."
-            )
+    missing = [name for name in layout.files if not (folder / name).exists()]
+    if missing and len(layout.files) > 1:
+        raise InputError(
+            f"{folder} lacks {len(missing)} of its {len(layout.files)} shards: {', '.join(missing[:5])}"
+            f"{', ...' if len(missing) > 5 else ''}. Download or copy what is missing."
+        )
     readers = {True: read_safetensors_header, False: read_torch_header}
     return merge_shards({name: readers[name.endswith(".safetensors")](folder / name) for name in layout.files}, layout)
 

@@ -1,0 +1,144 @@
+"""`llmc export`. Values stay text here: the schema in llmc.inputs.options parses them, as it does a recipe's."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llmc.cli.common import json_option
+
+_SHAPE_FLAGS = ("--shapes", "-shapes")
+
+# Loose, so that a mistyped shape is reported as a shape and not taken for the model.
+_SHAPE_LIKE = re.compile(r"(?:[0-9]+[a-z][0-9]+[a-z]?,?)+", re.IGNORECASE)
+
+_EXAMPLES = """\b
+Examples:
+  llmc export HuggingFaceTB/SmolLM2-135M-Instruct -o out -t onnx -p A8W4
+  llmc export -r smollm2-135m -o out
+  llmc export DIR/config.json --num_chunks 7 -shapes 256t1024c 1t1024c
+"""
+
+
+class _ExportCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _join_shapes(args))
+
+
+def _join_shapes(args: list[str]) -> list[str]:
+    """Click has no option with a varying number of values, so `-shapes A B` becomes `-shapes A,B`."""
+    joined: list[str] = []
+    for arg in args:
+        after_flag = len(joined) >= 2 and joined[-2] in _SHAPE_FLAGS
+        after_equals = bool(joined) and joined[-1].startswith(tuple(f"{flag}=" for flag in _SHAPE_FLAGS))
+        if (
+            (after_flag or after_equals)
+            and "--" not in joined
+            and _SHAPE_LIKE.fullmatch(arg)
+            and not Path(arg).is_dir()
+        ):
+            joined[-1] += f",{arg}"
+        else:
+            joined.append(arg)
+    return joined
+
+
+@click.command("export", cls=_ExportCommand, epilog=_EXAMPLES)
+@click.argument("model", required=False)
+@click.option("-r", "--recipe", metavar="FILE|NAME", help="A YAML recipe, or a shipped one's name. Flags override it.")
+@click.option("--revision", metavar="REV", help="Branch, tag or commit of a hub model.")
+@click.option("--trust-remote-code", is_flag=True, default=None, help="Let the checkpoint's own Python code run.")
+@click.option("-o", "--output", metavar="DIR", help="The bundle's folder. [default: from the model's name]")
+@click.option("--force", is_flag=True, default=None, help="Replace an existing bundle.")
+@click.option(
+    "-t",
+    "--target",
+    "targets",
+    multiple=True,
+    metavar="NAME",
+    help="onnx, openvino, qnn, executorch, onnx-genai or openvino-genai. Repeats. [default: onnx]",
+)
+@click.option(
+    "-p", "--precision", metavar="NAME", help="A16W4 (int4), A16W8 (int8), A8W4, A8W8, FP16 or FP32. [default: A16W4]"
+)
+@click.option(
+    "--method",
+    metavar="NAME",
+    help="rtn (no data), gptq (calibrated) or nncf (OpenVINO only). [default: gptq for 4 bits, else rtn]",
+)
+@click.option("--group-size", metavar="N|channel", help="Weights per scale. [default: what the targets run best]")
+@click.option(
+    "--override",
+    "overrides",
+    multiple=True,
+    metavar="GLOB=PRECISION",
+    help="Weight precision by module path, such as '*.v_proj=int8'. Repeats.",
+)
+@click.option(
+    "-d",
+    "--calibration",
+    "--dataset",
+    "calibration",
+    metavar="FILE|NAME",
+    help="A .txt, .jsonl or .json file, a shipped set's name, or none. [default: general]",
+)
+@click.option("--calibration-tokens", metavar="N", help="Tokens to calibrate on, in all.")
+@click.option("--calibration-window", metavar="N", help="Tokens in each calibration sequence.")
+@click.option("--calibration-device", metavar="DEVICE", help="cpu, cuda or cuda:N. [default: cpu]")
+@click.option(
+    "--preformatter",
+    metavar="FILE",
+    help="JSON whose prompt_no_input wraps each prompt at {instruction}. [default: the chat template]",
+)
+@click.option("--rotate/--no-rotate", default=None, help="Fold rotations into the weights. [default: llmc decides]")
+@click.option(
+    "--max-size", metavar="SIZE", help="Limit for one target's bundle (92MB). What is spare buys 8-bit weights."
+)
+@click.option("--max-kl", metavar="NATS", help="Exit with 3 if the KL divergence from the source model is higher.")
+@click.option(
+    "-n", "--chunks", "--num_chunks", "chunks", metavar="N|auto", help="Number of layer chunks. [default: auto]"
+)
+@click.option(
+    *_SHAPE_FLAGS,
+    "shapes",
+    multiple=True,
+    metavar="NtMc...",
+    help="Graphs of N tokens a step with a cache of M, between commas or spaces. [default: 256t1024c,1t1024c]",
+)
+@click.option("--soc", "socs", multiple=True, metavar="CHIP", help="Compile for a chip: npu4000, sm8650, ... Repeats.")
+@click.option(
+    "--share-weights/--no-share-weights",
+    default=None,
+    help="One NPU binary for all shapes, or a self-contained one for each. [default: shared]",
+)
+@click.option("--delegate", metavar="CODE", help="Your own ExecuTorch delegate: module:function or file.py:function.")
+@click.option(
+    "--pass",
+    "passes",
+    multiple=True,
+    metavar="NAME",
+    help="An extra pass: module:Class, file.py:Class or a name from `llmc passes`. Repeats.",
+)
+@click.option("--max-memory", metavar="SIZE", help="Peak resident memory of llmc and its child processes (2GiB).")
+@click.option("--jobs", metavar="N", help="Workers for lowering and vendor compilers. [default: what memory allows]")
+@click.option("--job-timeout", metavar="TIME", help="Limit for each such job, in seconds or as 45min. [default: 1800]")
+@click.option("--ray", metavar="ADDRESS", help="Run those jobs on a Ray cluster.")
+@click.option("--verify/--no-verify", default=None, help="Check the result against the source model. [default: on]")
+@click.option("--dry-run", is_flag=True, default=None, help="Print the plan and stop.")
+@click.option("--dump-ir", metavar="DIR", help="Write the graph after each pass into this folder.")
+@json_option
+def command(recipe: str | None, as_json: bool, **flags: Any) -> None:
+    """Compile a model into a bundle.
+
+    MODEL is a hub id, a folder, or its config.json. A recipe may name it instead.
+    """
+    from llmc.inputs.options import make_options
+
+    options = make_options(recipe, **{key: value for key, value in flags.items() if value != ()})
+
+    from llmc.cli.export_summary import run_and_report
+
+    run_and_report(options, as_json)

@@ -1,0 +1,4 @@
+# SmolLM2-135M-Instruct as a folder that OpenVINO GenAI loads
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+targets: [openvino-genai]
+precision: A16W4
