@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from llmc.errors import InputError
 from llmc.units import format_size
@@ -61,9 +61,14 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
 def read_text(path: str | Path, limit: int) -> str:
     """The whole text of a file of at most `limit` bytes."""
     with _open_binary(Path(path)) as source:
-        data = bytearray()
-        while len(data) <= limit and (block := source.read(_BLOCK_BYTES)):
-            data += block
+        return read_stream(source, path, limit)
+
+
+def read_stream(source: BinaryIO, path: str | Path, limit: int) -> str:
+    """The same for an open stream, which messages call `path`."""
+    data = bytearray()
+    while len(data) <= limit and (block := source.read(_BLOCK_BYTES)):
+        data += block
     if len(data) > limit:
         raise InputError(f"{path} is over the limit of {format_size(limit)} for such a file. Is it the right one?")
     return _as_text(io.BytesIO(data), Path(path)).read()

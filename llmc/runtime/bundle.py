@@ -68,7 +68,7 @@ class Bundle:
             return next(iter(targets))
         if name not in targets:
             raise InputError(
-                f"{self.path} holds no target {name!r}. Choose from {', '.join(targets)}, or export it with that target."
+                f"{self.path} holds no target {name!r}. Choose from {', '.join(targets)}, or export that one too."
             )
         return name
 

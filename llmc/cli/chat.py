@@ -1,0 +1,117 @@
+"""`llmc chat`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import llmc
+from llmc.cli.common import generation_options, json_option, pop_session_options, print_json, session_options
+from llmc.cli.replies import describe_stats, show_reply
+from llmc.errors import InputError
+
+if TYPE_CHECKING:
+    from llmc.runtime.chat import Chat
+    from llmc.runtime.generation import Generation
+
+HELP = """\
+/clear         forget the conversation, and keep the system prompt
+/system TEXT   set the system prompt; with no text, remove it
+/stats         speed figures for the last reply
+/exit          leave, as Ctrl-D does
+Ctrl-C stops a reply. End a line with a backslash to continue it."""
+
+
+@click.command("chat")
+@click.argument("bundle")
+@click.option("--system", metavar="TEXT", help="The system prompt, which is kept when old turns are dropped.")
+@generation_options
+@session_options
+@click.option("--stats", is_flag=True, help="Print speed figures after each reply.")
+@json_option
+def command(bundle: str, system: str | None, stats: bool, as_json: bool, **options: Any) -> None:
+    """Talk to the model in BUNDLE. Each line of standard input is one message; /help lists the commands."""
+    from llmc.runtime.chat import Chat
+
+    session = llmc.load(bundle, **pop_session_options(options))
+    chat = Chat(session, system)
+    session.generate([0], **options).close()  # refuses a bad setting now, not after each message
+    interactive = sys.stdin.isatty()
+    if interactive:
+        click.echo("Type a message, or /help. Ctrl-C stops a reply and Ctrl-D leaves.", err=True)
+    replies: list[dict[str, Any]] = []
+    reply: Generation | None = None
+    for line in _read_messages(interactive):
+        if line.strip() in ("/exit", "/quit"):
+            break
+        if _obey(line.strip(), chat, reply):
+            continue
+        try:
+            reply = chat.send(line, **options)
+            replies.append(show_reply(reply, session.context, stream=not as_json, stats=stats))
+        except (KeyboardInterrupt, InputError) as error:
+            if not interactive:
+                raise
+            click.echo(f"Error: {error}" if isinstance(error, InputError) else "Stopped.", err=True)
+    if as_json:
+        print_json({"messages": chat.messages, "replies": replies})
+
+
+def _obey(line: str, chat: Chat, last_reply: Generation | None) -> bool:
+    """Carries out a slash command. Any other line, such as a path, is a message."""
+    name, _, argument = line.partition(" ")
+    if line == "/help":
+        answer = HELP
+    elif line == "/stats":
+        answer = describe_stats(last_reply.stats) if last_reply else "There is no reply yet."
+    elif line == "/clear":
+        chat.clear()
+        answer = "The conversation is forgotten."
+    elif name == "/system":
+        chat.system = argument.strip() or None
+        answer = "The system prompt is set." if chat.system else "The system prompt is removed."
+    else:
+        return False
+    click.echo(answer, err=True)
+    return True
+
+
+def _read_messages(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing and history)
+    lines: list[str] = []
+    while True:
+        try:
+            line = _read_line(("... " if lines else ">>> ") if interactive else "")
+        except EOFError:
+            if interactive:
+                click.echo(err=True)
+            elif "".join(lines).strip():
+                yield "\n".join(lines)
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            click.echo("\nCtrl-D or /exit leaves.", err=True)
+            lines = []
+            continue
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            message, lines = "\n".join(lines), []
+            if message.strip():
+                yield message
+
+
+def _read_line(prompt: str) -> str:
+    if not sys.stdout.isatty():  # standard output holds the replies alone
+        click.echo(prompt, nl=False, err=True)
+        prompt = ""
+    try:
+        return input(prompt).removeprefix("\ufeff").removesuffix("\r")
+    except UnicodeDecodeError as error:
+        raise InputError(f"Standard input is not {error.encoding} text. Convert it to that encoding.") from error

@@ -1,0 +1,91 @@
+"""Options and output that the sub-commands share."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+SESSION_KEYS = ("target", "device", "offload", "threads", "static")
+
+# Control characters could drive a terminal, so text from a model or a bundle shows them as their pictures.
+_CONTROL_PICTURES = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"}
+_CONTROL_PICTURES |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
+
+
+@dataclass
+class Invocation:
+    as_json: bool = False
+    debug: bool = False
+    printed_json: bool = False  # an error after the result must not print a second object
+
+
+def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+
+# These become the keywords of `llmc.load`.
+session_options = _group(
+    click.option("-t", "--target", metavar="NAME", help="One of the bundle's targets.  [default: its first]"),
+    click.option("--device", type=click.Choice(["cpu", "gpu", "npu"], case_sensitive=False), help="[default: cpu]"),
+    click.option("--offload", type=click.IntRange(0), metavar="N", help="Put only the first N chunks on the device."),
+    click.option("--threads", type=click.IntRange(1), metavar="N", help="CPU threads.  [default: the engine's choice]"),
+    click.option("--static", is_flag=True, help="Run the static graphs on a CPU too."),
+)
+
+# These become the keywords of `Session.generate`.
+generation_options = _group(
+    click.option("--max-new-tokens", type=click.IntRange(0), metavar="N", help="[default: until the cache is full]"),
+    click.option("--temperature", type=float, help="0 is greedy. Sampling settings default to the model's own."),
+    click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens; 0 is off."),
+    click.option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this probability."),
+    click.option("--min-p", type=float, help="Leave out tokens under this share of the top probability."),
+    click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens already in the text."),
+    click.option("--seed", type=int, help="Makes sampling repeatable."),
+    click.option(
+        "--stop",
+        multiple=True,
+        callback=lambda context, parameter, strings: strings or None,
+        help="End the reply before this text. May be repeated.",
+    ),
+    click.option("--draft/--no-draft", default=None, help="Draft tokens from the prompt.  [default: when greedy]"),
+)
+
+
+def pop_session_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options.pop(key) for key in SESSION_KEYS}
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    """Writes the command's one JSON object. Numbers that are not finite become null, as JSON has no others."""
+    plain = json.loads(json.dumps(result, default=_to_plain), parse_constant=lambda name: None)
+    click.echo(json.dumps(plain, indent=2))
+    context = click.get_current_context(silent=True)
+    if context and (invocation := context.find_object(Invocation)):
+        invocation.printed_json = True
+
+
+def write_text(text: str) -> None:
+    """Writes to standard output at once. A pipe gets the text exactly, as far as its encoding allows."""
+    if sys.stdout.isatty():
+        text = text.replace("\r\n", "\n").translate(_CONTROL_PICTURES)
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+    sys.stdout.flush()
+
+
+def _to_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
