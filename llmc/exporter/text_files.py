@@ -72,7 +72,7 @@ def _generation_settings(source_folder: Path, config: dict[str, Any]) -> dict[st
 
 def _token_ids(sources: list[dict[str, Any]], key: str) -> list[int]:
     """Every id that any source gives for `key`, as one id or as a list."""
-    found = []
+    found: list[Any] = []
     for source in sources:
         value = source.get(key)
         found += value if isinstance(value, list) else [value]

@@ -56,7 +56,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
     deadline = float("inf")
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if time.monotonic() > self.deadline:
             raise SecurityError(f"it ran for more than {MAX_SECONDS} seconds")
         return super().call(context, function, *args, **kwargs)

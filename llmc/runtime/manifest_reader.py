@@ -71,7 +71,7 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         return [_build(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
     if origin is dict:
         return {key: _build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if kind is int and value < 0:
+    if isinstance(value, int) and value < 0:
         raise ValueError(f"{where} is negative")
     return value
 

@@ -49,7 +49,8 @@ class Sampling:
                 settings[field.name] = model_defaults[field.name]
         if not model_defaults.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
             settings["temperature"] = 0.0
-        return cls(**settings | given)
+        settings.update(given)
+        return cls(**settings)
 
 
 class Sampler:

@@ -176,8 +176,8 @@ class Session:
         return [int(token) for token in ids]
 
     def _check_stop_strings(self, stop: str | Sequence[str] | None) -> list[str]:
-        given = self._defaults.get("stop_strings") or [] if stop is None else stop
-        strings = list(given) if isinstance(given, list | tuple | set) else [given]
+        given = (self._defaults.get("stop_strings") or []) if stop is None else stop
+        strings: list[Any] = list(given) if isinstance(given, list | tuple | set) else [given]
         if not all(isinstance(string, str) and string for string in strings):
             raise InputError(f"Each stop string must be text of at least one character, not {given!r}.")
         if strings:
