@@ -93,7 +93,7 @@ class WorkCache:
         path = Path(path).resolve()
         status = path.stat()
         # The change time catches a replacement that kept the modification time, as `cp -p` does.
-        stamp = digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        stamp = digest(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         memo = self.root / "digests" / digest(str(path))
         with suppress(OSError, ValueError):
             value, check = memo.read_text().split()

@@ -129,4 +129,4 @@ class _CleanUtf8(io.RawIOBase):
         return text.encode()
 
 
-codecs.register_error("llmc.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("llmc.nul", lambda error: ("\0", error.end))

@@ -117,6 +117,8 @@ class YamlFile:
             remedy = "Simplify the file."
         elif "alias" in cause:
             remedy = "Put a glob that starts with * in quotes."
+        elif lines[number].startswith("```"):
+            remedy = "Remove the ``` lines."
         elif "\t" in lines[number]:
             remedy = "Use spaces, not tabs."
         else:
@@ -131,7 +133,7 @@ class _OverLimit(yaml.MarkedYAMLError):
 class _Loader(yaml.SafeLoader):
     depth = aliases = nodes = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         self.nodes += 1
         self.aliases += self.check_event(yaml.AliasEvent)

@@ -120,11 +120,13 @@ def open_snapshot(repo: str, revision: str | None, *, with_code: bool, require_w
     try:
         with _plain_errors(repo, revision), _without_progress_bars():
             # Asked first, because snapshot_download hides a refusal behind whatever part of the model is cached.
-            files = hf.model_info(repo, revision=revision, files_metadata=True, timeout=30).siblings or []
-            sizes = {file.rfilename: file.size or 0 for file in files}
+            listing = hf.HfApi().list_repo_tree(repo, revision=revision, recursive=True)
+            sizes = {file.path: file.size for file in listing if isinstance(file, hf.RepoFile)}
             folder = hf.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-    except InputError:
+    except InputError as error:
         if cached and (_has_weights(cached) or not require_weights):
+            log.warning("Could not check %s on the hub, so its cached files are used as they are.", repo)
+            log.debug("%s", error)
             return cached
         raise
     return Snapshot(repo, Path(str(folder)), sizes)
@@ -149,7 +151,9 @@ def _is_whole(cached: Snapshot, patterns: list[str]) -> bool:
     try:
         listed = [file.path for file in hf.get_cached_repo_tree(cached.repo, revision=cached.commit)]
     except errors.CachedRepoTreeNotFoundError:
-        # transformers fetches file by file and leaves no listing.
+        # transformers fetches file by file and leaves no listing, only a note of each file that it did not find.
+        if hf.try_to_load_from_cache(cached.repo, "generation_config.json", revision=cached.commit) is None:
+            return False
         needed = [_VOCABULARIES, ["tokenizer_config.json"], *([["*.py"]] if "*.py" in patterns else [])]
         return all(any(fnmatch(name, pattern) for name in cached.sizes for pattern in group) for group in needed)
     wanted = (name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns))

@@ -1,0 +1,59 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmc.errors import InputError
+from llmc.inputs.textfile import open_text, read_text
+
+ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("mark", ["", "\ufeff", "\ufeff\ufeff"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("text", ["a: 1\n", "café 🙂\n\nпривет мир\n" * 4000, "你好，世界。今天天气很好\n"], ids=len)
+def test_every_encoding_gives_the_same_text(tmp_path, encoding, mark, ending, text):
+    path = tmp_path / "file"
+    path.write_bytes((mark + text.replace("\n", ending)).encode(encoding))
+    assert read_text(path, 10**6) == text
+    with open_text(path) as stream:
+        assert list(stream) == text.splitlines(keepends=True)
+
+
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe"])
+def test_an_empty_file(tmp_path, content):
+    (tmp_path / "file").write_bytes(content)
+    assert read_text(tmp_path / "file", 10) == ""
+
+
+@pytest.mark.parametrize("bad", [b"caf\xe9 au lait", b"a\0b", b"cut \xf0\x9f"])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_bytes_that_are_not_text_are_reported_with_their_line(tmp_path, bad, ending):
+    path = tmp_path / "file"
+    path.write_bytes((b"fine" + ending) * 30_000 + bad)
+    with pytest.raises(InputError, match="file, line 30001: this is not UTF-8"):
+        read_text(path, 10**6)
+    with open_text(path) as stream:
+        assert stream.readline() == "fine\n"
+        with pytest.raises(InputError, match="line 30001"):
+            stream.read()
+
+
+def test_the_limit_and_paths_that_are_no_file(tmp_path):
+    (tmp_path / "file").write_text("x" * 2000)
+    assert len(read_text(tmp_path / "file", 2000)) == 2000
+    for name, message in {"file": r"over the limit of 2\.0 kB", "gone": "does not exist", "": "is a folder"}.items():
+        with pytest.raises(InputError, match=message):
+            read_text(tmp_path / name, 1999)
+
+
+def test_any_bytes_give_clean_text_or_an_input_error(tmp_path):
+    @given(st.sampled_from([b"", b"\xff\xfe", b"\xfe\xff", b"\xff\xfe\0\0"]), st.binary(max_size=40))
+    def check(mark, content):
+        (tmp_path / "file").write_bytes(mark + content)
+        try:
+            assert not {"\0", "\r"} & set(read_text(tmp_path / "file", 100))
+        except InputError as error:
+            assert "line" in str(error)
+
+    check()
