@@ -1,0 +1,44 @@
+"""What a target can take. Passes read this, and never a target's name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from llmc.compiler.ir import OPS
+
+GroupSizes = tuple[int | None, ...]  # None is one scale a row
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    ops: frozenset[str] = frozenset(OPS)
+    # Integer width -> the group sizes that are held exactly, the one that runs best first.
+    groups: Mapping[int, GroupSizes] = field(default_factory=lambda: {4: (64, 32, 128, None), 8: (None, 128, 64, 32)})
+    float_bits: tuple[int, ...] = (16, 32)  # the float widths that a matrix may be stored in
+    signed_scales: bool = True
+    bfloat16_scales: bool = False  # scales must be exact in bfloat16
+    short_groups: bool = True  # a row's last group may be shorter than the others
+    static_activations: bool = False  # needs `Node.range` on every node
+    max_file_bytes: int | None = None  # of one stage's weights
+    head_slice_elements: int = 2**25  # the largest matrix that one head graph should hold
+
+
+def common(all_of: Sequence[Capabilities]) -> Capabilities:
+    """What every one of these can take."""
+    first = all_of[0]
+    limits = [item.max_file_bytes for item in all_of if item.max_file_bytes]
+    return Capabilities(
+        ops=frozenset.intersection(*(item.ops for item in all_of)),
+        groups={
+            bits: tuple(size for size in sizes if all(size in item.groups.get(bits, ()) for item in all_of))
+            for bits, sizes in first.groups.items()
+        },
+        float_bits=tuple(bits for bits in first.float_bits if all(bits in item.float_bits for item in all_of)),
+        signed_scales=all(item.signed_scales for item in all_of),
+        bfloat16_scales=any(item.bfloat16_scales for item in all_of),
+        short_groups=all(item.short_groups for item in all_of),
+        static_activations=any(item.static_activations for item in all_of),
+        max_file_bytes=min(limits, default=None),
+        head_slice_elements=min(item.head_slice_elements for item in all_of),
+    )

@@ -1,0 +1,81 @@
+"""Describes code and its captured values for cache keys, so that editing a pass invalidates what it produced."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import sys
+import types
+from collections.abc import Mapping
+from enum import Enum
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def code_identity(value: Any, seen: tuple[int, ...] = ()) -> Any:
+    """A JSON-able value that changes when `value` would behave differently."""
+    if id(value) in seen:
+        return "itself"
+    describe = partial(code_identity, seen=(*seen, id(value)))
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case Path() | Enum() | bytes() | torch.dtype() | types.EllipsisType() | slice():
+            return str(value)
+        case torch.Tensor():
+            return describe(value.detach().cpu().double().numpy())
+        case np.ndarray() | np.generic():
+            return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        case list() | tuple():
+            return [describe(item) for item in value]
+        case set() | frozenset():
+            return sorted(repr(describe(item)) for item in value)
+        case Mapping():
+            return [(str(key), describe(item)) for key, item in value.items()]
+        case partial():
+            return describe((value.func, value.args, value.keywords))
+        case types.MethodType():
+            return describe((value.__func__, value.__self__))
+        case types.CodeType():
+            return value.co_code.hex(), value.co_names, describe(value.co_consts)
+        case types.FunctionType():
+            captured = [cell.cell_contents for cell in value.__closure__ or ()]
+            used = [value.__globals__.get(name) for name in value.__code__.co_names]
+            settings = [item for item in used if isinstance(item, int | float | str | tuple | torch.Tensor)]
+            return _source_digest(value.__module__), describe((value.__code__, value.__defaults__, captured, settings))
+        case type():
+            methods = [item for item in vars(value).values() if isinstance(item, types.FunctionType)]
+            return value.__qualname__, _source_digest(value.__module__), [describe(item.__code__) for item in methods]
+        case types.ModuleType() | types.BuiltinFunctionType() | types.MethodDescriptorType():
+            return value.__name__
+        case torch._ops.OpOverload():
+            return str(value)
+    if isinstance(getattr(value, "key", None), str):
+        return value.key
+    if dataclasses.is_dataclass(value):
+        return describe((type(value), {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}))
+    return describe((type(value), getattr(value, "__dict__", None) or repr(value)))
+
+
+def _source_digest(module: str) -> str:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file or not Path(file).is_file():
+        return module
+    return _file_digest(Path(file), Path(file).stat().st_mtime_ns)
+
+
+@cache
+def _file_digest(path: Path, _modified: int) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@cache
+def package_identity(*folders: str) -> str:
+    """A hash of llmc's own source under `folders`, so that a cache never outlives the code that filled it."""
+    package = Path(__file__).parent.parent
+    files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,97 @@
+"""The reference interpreter: what a graph means. It computes in float32, on whole sequences."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from llmc.compiler import linalg
+from llmc.compiler.ir import OPS, Graph, Node, Program
+from llmc.compiler.weights import Weight
+
+Observer = Callable[[Node, Tensor], Tensor | None]
+
+_PROJECTED_AT_ONCE = 2**22  # elements of a weight
+
+
+class Batch:
+    """Sequences laid end to end. Weights stream in tiles, unless they are in `held`."""
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        held: Mapping[Weight, Tensor] | None = None,
+        device: torch.device | str = "cpu",
+        start: int = 0,
+    ) -> None:
+        self.lengths = lengths
+        self.held = held or {}
+        self.device = device
+        self.positions = torch.cat([torch.arange(start, start + length) for length in lengths])
+
+    def read(self, weight: Weight) -> Tensor:
+        return self.held[weight] if weight in self.held else weight.read().to(self.device)
+
+    def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
+        if weight in self.held:
+            return self.held[weight][rows.to(self.device)]
+        rows = rows.cpu()
+        found = torch.empty(len(rows), *weight.shape[1:])
+        tile_of = rows // weight.tile_rows
+        for tile in tile_of.unique().tolist():
+            wanted = tile_of == tile
+            first, last = int(rows[wanted].min()), int(rows[wanted].max())
+            found[wanted] = weight.read_rows(first, last + 1)[rows[wanted] - first]
+        return found.to(self.device)
+
+    def project(self, x: Tensor, weight: Weight) -> Tensor:
+        if weight in self.held:
+            return linalg.linear(x, self.held[weight])
+        tiles = weight.tiles(max(weight.tile_rows, _PROJECTED_AT_ONCE // weight.shape[1]))
+        parts = [linalg.linear(x, weight.read_rows(start, stop).to(self.device)) for start, stop in tiles]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def evaluate(
+    targets: Sequence[Node], known: Mapping[Node, Tensor], batch: Batch, observe: Observer | None = None
+) -> list[Tensor]:
+    """Computes `targets` from the `known` values, and no more. `observe` sees each result, and may replace it."""
+    needed: dict[Node, None] = {}
+    pending = [(node, False) for node in reversed(targets)]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            needed[node] = None
+        elif node not in needed and node not in known:
+            pending.append((node, True))
+            pending.extend((item, False) for item in reversed(node.inputs))
+
+    readers = Counter([*targets, *(item for node in needed for item in node.inputs)])
+    values = dict(known)
+    for node in needed:
+        value = OPS[node.op].evaluate(batch, node, *(values[item] for item in node.inputs))
+        replacement = observe(node, value) if observe else None
+        values[node] = value if replacement is None else replacement
+        for item in node.inputs:
+            readers[item] -= 1
+            if not readers[item]:
+                del values[item]
+    return [values[node] for node in targets]
+
+
+def run_graph(graph: Graph, x: Tensor, batch: Batch | None = None, observe: Observer | None = None) -> Tensor:
+    """The graph's output for `x`: ids [tokens], or hidden [tokens, width]. Without `batch`, one sequence."""
+    return evaluate([graph.output], {graph.input: x}, batch or Batch([len(x)]), observe)[0]
+
+
+def run_program(program: Program, ids: Sequence[int]) -> Tensor:
+    """Logits [tokens, vocabulary] for one sequence."""
+    x = torch.as_tensor(ids, dtype=torch.int64)
+    for stage in program.stages:
+        if stage.role != "head":
+            x = run_graph(stage.graph, x)
+    heads = program.with_role("head")
+    return torch.cat([run_graph(stage.graph, x) for stage in heads], -1) if heads else x

@@ -1,0 +1,113 @@
+"""Passes, and the loop that runs them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from llmc.compiler.cache import WorkCache
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import GraphError, Node, Program, format_program, verify_program
+from llmc.compiler.progress import Progress
+from llmc.errors import Error
+
+if TYPE_CHECKING:
+    from llmc.compiler.calibration import Calibration
+
+
+@dataclass
+class Context:
+    """What a pass may use besides the program."""
+
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    cache: WorkCache = field(default_factory=WorkCache)
+    progress: Progress = field(default_factory=Progress)
+    # While planning, a pass must give the final structure and sizes, and should read no weight.
+    planning: bool = False
+    load_calibration: Callable[[], Calibration] | None = None
+    findings: dict[str, Any] = field(default_factory=dict)  # JSON-able, for the report
+
+    @property
+    def calibration(self) -> Calibration:
+        if self.load_calibration is None:
+            raise Error("A pass needs calibration data, and this export has none. Name some with --calibration.")
+        return self.load_calibration()
+
+
+class Pass:
+    """A step from program to program. Subclass it as a frozen dataclass whose fields are its recipe options.
+
+    Give either `rewrite`, for one node at a time, or `run`.
+    """
+
+    # True for a pass that means to change the model's outputs. Verification then takes the result as the model.
+    changes_model: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """`before` and `after` in a recipe refer to it."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def rewrite(self, node: Node) -> Node | None:
+        """The node's replacement, or None to keep it."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither `run` nor `rewrite`")
+
+    def run(self, program: Program, context: Context) -> Program:
+        return program.rewrite(self._rewrite_naming_the_node)
+
+    def _rewrite_naming_the_node(self, node: Node) -> Node | None:
+        try:
+            return self.rewrite(node)
+        except Exception as error:
+            error.add_note(f"at {node}")
+            raise
+
+
+class IrDump:
+    """Writes the program after each pass, numbered, so that `diff` shows each one's effect."""
+
+    def __init__(self, folder: Path | None, prefix: str = "", count: int = 0) -> None:
+        self.folder, self.prefix, self.count = folder, prefix, count
+
+    def write(self, name: str, program: Program) -> None:
+        if self.folder is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file_name = re.sub(r"[^\w.-]", "_", f"{self.count:02d}-{self.prefix}{name}.txt")
+            (self.folder / file_name).write_text(format_program(program), encoding="utf-8")
+        self.count += 1
+
+    def for_target(self, target: str) -> IrDump:
+        return IrDump(self.folder, f"{target}-", self.count)
+
+
+def run_passes(program: Program, passes: Sequence[Pass], context: Context, dump: IrDump | None = None) -> Program:
+    """Verifies the program after each pass, and names the pass in any fault."""
+    for step in passes:
+        try:
+            program = step.run(program, context)
+            verify_program(program)
+        except GraphError as error:
+            raise GraphError(f"Pass {step.name} broke the graph{_place(error)}: {error}") from error
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(
+                f"Pass {step.name} failed{_place(error)}: {type(error).__name__}: {error}. --debug shows the traceback."
+            ) from error
+        if dump:
+            dump.write(step.name, program)
+    return program
+
+
+def _place(error: Exception) -> str:
+    if notes := getattr(error, "__notes__", None):
+        return f" {notes[0]}"
+    # A pass that loops over nodes itself still has the one it was at in its frames.
+    place, frame = "", error.__traceback__
+    while frame:
+        node = frame.tb_frame.f_locals.get("node")
+        place, frame = f" at {node}" if isinstance(node, Node) else place, frame.tb_next
+    return place

@@ -1,0 +1,119 @@
+"""Finds where a decoder can be cut, from the graph's shape alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import torch
+
+from llmc.compiler.ir import OPS, Graph, Node
+from llmc.compiler.ir.graph import Rule
+from llmc.compiler.weights import ArrayWeight, ComputedWeight, Weight, slice_rows
+from llmc.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Sections:
+    """Graphs that each feed the next."""
+
+    embedding: Graph  # ids to hidden
+    layers: tuple[Graph, ...]
+    final: Graph  # after the last layer, up to the head's input: usually one norm
+    head: Graph  # one linear, then elementwise ops
+
+    @property
+    def all(self) -> list[Graph]:
+        return [self.embedding, *self.layers, self.final, self.head]
+
+
+def chain(graphs: Sequence[Graph]) -> Graph:
+    """One graph that runs these in turn."""
+    output = graphs[0].output
+    for graph in graphs[1:]:
+        rebuilt = {graph.input: output}
+        for node in graph:
+            if node is not graph.input:
+                rebuilt[node] = node.replace(inputs=tuple(rebuilt[item] for item in node.inputs))
+        output = rebuilt[graph.output]
+    return Graph(output)
+
+
+def cut_points(graph: Graph) -> list[Node]:
+    """The nodes that everything later depends on alone: the residual stream, between blocks."""
+    flowing = [node for node in graph if not node.is_table]
+    index = {node: number for number, node in enumerate(flowing)}
+    cuts, furthest = [], 0
+    for number, node in enumerate(flowing):
+        if furthest <= number and len(node.shape) == 1:
+            cuts.append(node)
+        furthest = max([furthest, *(index[user] for user in graph.users[node])])
+    return cuts
+
+
+def head_of(graph: Graph) -> Node:
+    """The linear node that makes the logits."""
+    heavy = [node for node in graph if not node.is_table and not OPS[node.op].elementwise]
+    if heavy[-1].op != "linear":
+        raise UnsupportedError(f"The model's logits come from {heavy[-1]}, and llmc needs them from a linear layer.")
+    return heavy[-1]
+
+
+def split_sections(graph: Graph) -> Sections:
+    head = head_of(graph)
+    cuts = cut_points(graph)
+    order = {node: number for number, node in enumerate(graph)}
+    layered = [node for node in graph if node.layer is not None and not node.is_table]
+    before = [node for node in cuts if not layered or order[node] < order[layered[0]]]
+    if not layered or not before or head.inputs[0] not in cuts:
+        raise UnsupportedError("The model is not an embedding, then a list of layers, then a head: llmc cannot cut it.")
+
+    last_of_layer = {node.layer: node for node in layered}
+    ends = [node for node in cuts if last_of_layer.get(node.layer) is node]
+    if not ends or ends[-1] is not layered[-1]:
+        ends.append(next(node for node in cuts if order[node] >= order[layered[-1]]))
+    return Sections(
+        embedding=Graph(before[-1]),
+        layers=tuple(graph.between(start, end) for start, end in pairwise([before[-1], *ends])),
+        final=graph.between(ends[-1], head.inputs[0]),
+        head=graph.between(head.inputs[0], graph.output),
+    )
+
+
+def slice_head(head: Graph, start: int, stop: int) -> Graph:
+    """The head for one range of the vocabulary."""
+    vocabulary = head.output.shape[0]
+
+    def part(weight: Weight) -> Weight:
+        return slice_rows(weight, start, stop) if weight.rows == vocabulary else weight
+
+    return head.rewrite(lambda node: node.with_weights(**{role: part(item) for role, item in node.weights.items()}))
+
+
+def even_ranges(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
+    """`parts` ranges that cover `total`, the longer ones first, each starting on a multiple."""
+    units = -(-total // multiple)
+    sizes = [units // parts + (part < units % parts) for part in range(parts)]
+    edges = [min(total, multiple * sum(sizes[:part])) for part in range(parts + 1)]
+    return [(start, stop) for start, stop in pairwise(edges) if start < stop]
+
+
+def crop_positions(positions: int) -> Rule:
+    """A rule that drops what only positions from `positions` on would use. Shared tables stay shared."""
+
+    @cache
+    def cropped(table: Weight) -> Weight:
+        if isinstance(table, ArrayWeight):
+            return ArrayWeight(table.values[:positions], table.name)
+        return ComputedWeight(torch.clone, slice_rows(table, 0, min(positions, table.rows)))
+
+    def crop(node: Node) -> Node | None:
+        if node.op in ("position", "rope"):
+            return node.with_weights(**{role: cropped(table) for role, table in node.weights.items()})
+        if node.op == "attention" and node.attrs["window"] >= positions:
+            return node.with_attrs(window=0)
+        return None
+
+    return crop

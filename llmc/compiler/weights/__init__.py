@@ -1,0 +1,39 @@
+"""Weights as descriptions: each has a shape without I/O, and is read in row tiles."""
+
+from llmc.compiler.weights.base import ArrayWeight, StoredWeight, Weight
+from llmc.compiler.weights.quantized import (
+    Grid,
+    QuantizedArray,
+    QuantizedTile,
+    QuantizedWeight,
+    RoundedWeight,
+    pack_nibbles,
+)
+from llmc.compiler.weights.views import (
+    ComputedWeight,
+    HalfWeight,
+    MappedWeight,
+    TransposedWeight,
+    concat_rows,
+    origin,
+    slice_rows,
+)
+
+__all__ = [
+    "ArrayWeight",
+    "ComputedWeight",
+    "Grid",
+    "HalfWeight",
+    "MappedWeight",
+    "QuantizedArray",
+    "QuantizedTile",
+    "QuantizedWeight",
+    "RoundedWeight",
+    "StoredWeight",
+    "TransposedWeight",
+    "Weight",
+    "concat_rows",
+    "origin",
+    "pack_nibbles",
+    "slice_rows",
+]

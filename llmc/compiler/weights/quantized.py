@@ -1,0 +1,145 @@
+"""The one quantized representation: symmetric integers, and a scale for each group of a row."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import abstractmethod
+from dataclasses import astuple, dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmc.compiler.weights.base import Weight
+from llmc.errors import UnsupportedError
+
+_SMALLEST_SCALE = 2.0**-14  # the smallest normal float16
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a quantized weight can take. Every scale is exact in float16, and never zero."""
+
+    bits: Literal[4, 8]
+    group_size: int | None  # None is one scale a row. The last group of a row may be short.
+    signed_scales: bool = True  # a negative scale puts a group's largest value on the grid's longer side
+    bfloat16_scales: bool = False  # exact in bfloat16 as well
+
+    @property
+    def lowest(self) -> int:
+        # Leaving out -128 costs nothing, and some int8 kernels overflow on it.
+        return -8 if self.bits == 4 else -127
+
+    @property
+    def highest(self) -> int:
+        return 7 if self.bits == 4 else 127
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // (self.group_size or columns))
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        padded = self.groups(columns) * (self.group_size or columns)
+        return rows * (-(-padded * self.bits // 8) + 2 * self.groups(columns))
+
+    def grouped(self, values: Tensor) -> Tensor:
+        """[rows, columns] as [rows, groups, group size], padded with zeros."""
+        size = self.group_size or values.shape[1]
+        if padding := -values.shape[1] % size:
+            values = torch.nn.functional.pad(values, (0, padding))
+        return values.reshape(len(values), -1, size)
+
+    def storable(self, scales: Tensor) -> Tensor:
+        """The nearest scales that every chosen target holds exactly."""
+        smallest = _SMALLEST_SCALE / 8 if self.bfloat16_scales else _SMALLEST_SCALE / 1024
+        magnitude = scales.abs().clamp_(min=smallest).to(torch.bfloat16 if self.bfloat16_scales else torch.float16)
+        return magnitude.half().float().copysign_(scales)
+
+    def covering_scales(self, groups: Tensor) -> Tensor:
+        """Scales that put each group's extreme on the end of the grid."""
+        low, high = groups.amin(-1), groups.amax(-1)
+        if self.signed_scales and self.bits == 4:
+            return torch.where(high > -low, high, low) / self.lowest
+        return torch.maximum(high / self.highest, low / self.lowest).abs()
+
+    def round(self, groups: Tensor, scales: Tensor) -> Tensor:
+        return (groups / scales[..., None]).round_().clamp_(self.lowest, self.highest)
+
+    def __str__(self) -> str:
+        return f"i{self.bits}" + (f"g{self.group_size}" if self.group_size else "")
+
+
+class QuantizedTile(NamedTuple):
+    integers: Tensor  # int8 [rows, columns]
+    scales: Tensor  # float32 [rows, groups]
+
+
+class QuantizedWeight(Weight):
+    """A matrix on a grid. A subclass gives `read_quantized` and `identity`."""
+
+    def __init__(self, shape: tuple[int, ...], grid: Grid, name: str) -> None:
+        self.shape = shape
+        self.grid = grid
+        self.bits = grid.bits
+        self.name = name
+
+    @abstractmethod
+    def read_quantized(self, start: int, stop: int) -> QuantizedTile: ...
+
+    def read_rows(self, start: int, stop: int) -> Tensor:
+        integers, scales = self.read_quantized(start, stop)
+        values = self.grid.grouped(integers).float().mul_(scales[..., None])
+        return values.flatten(1)[:, : self.shape[1]].contiguous()
+
+    @property
+    def nbytes(self) -> int:
+        return self.grid.nbytes(*self.shape)
+
+    @property
+    def storage(self) -> str:
+        return str(self.grid)
+
+
+class RoundedWeight(QuantizedWeight):
+    """Another weight rounded to the nearest grid point, as it is read."""
+
+    def __init__(self, source: Weight, grid: Grid) -> None:
+        super().__init__(source.shape, grid, source.name)
+        self.source = source
+
+    @property
+    def tile_rows(self) -> int:
+        return self.source.tile_rows
+
+    def read_quantized(self, start: int, stop: int) -> QuantizedTile:
+        groups = self.grid.grouped(self.source.read_rows(start, stop))
+        scales = self.grid.storable(self.grid.covering_scales(groups))
+        if scales.isinf().any():
+            raise UnsupportedError(f"{self.name} holds values too large for 16-bit scales. Export with -p FP32.")
+        integers = self.grid.round(groups, scales).to(torch.int8)
+        return QuantizedTile(integers.flatten(1)[:, : self.shape[1]], scales)
+
+    def identity(self) -> tuple[Any, ...]:
+        return self.source.key, astuple(self.grid)
+
+
+class QuantizedArray(QuantizedWeight):
+    """Integers and scales held in memory."""
+
+    def __init__(self, tile: QuantizedTile, grid: Grid, name: str = "quantized") -> None:
+        super().__init__(tuple(tile.integers.shape), grid, name)
+        self.tile = QuantizedTile(tile.integers.contiguous(), tile.scales.contiguous())
+
+    def read_quantized(self, start: int, stop: int) -> QuantizedTile:
+        return QuantizedTile(self.tile.integers[start:stop], self.tile.scales[start:stop])
+
+    def identity(self) -> tuple[Any, ...]:
+        return astuple(self.grid), [hashlib.sha256(part.numpy().data).hexdigest() for part in self.tile]
+
+
+def pack_nibbles(integers: Tensor, offset: int = 0) -> np.ndarray:
+    """Two 4-bit values a byte along the last axis, the even column in the low half, after adding `offset`."""
+    if integers.shape[-1] % 2:
+        integers = torch.nn.functional.pad(integers, (0, 1))
+    pairs = (integers + offset).contiguous().view(torch.int16)
+    return ((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).to(torch.uint8).numpy()

@@ -1,0 +1,49 @@
+"""Checks the chosen targets against the options and the model, before any weight is read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from llmc.compiler.ir import Program
+from llmc.errors import InputError, UnsupportedError
+from llmc.inputs.options import ExportOptions
+from llmc.targets import find_target
+from llmc.targets.base import Target
+
+_MODULES_NAMED = 3
+
+
+def open_targets(options: ExportOptions) -> list[Target]:
+    classes = [find_target(name) for name in options.targets]
+    for kind in classes:
+        if options.precision not in kind.precisions:
+            raise UnsupportedError(
+                f"Target {kind.name} has no precision {options.precision}. Choose from {', '.join(kind.precisions)}."
+            )
+    chips = [soc for kind in classes for soc in kind.socs]
+    for soc in options.socs:
+        if soc not in chips:
+            remedy = f"Choose from {', '.join(chips)}." if chips else "--soc goes with -t openvino or -t qnn."
+            raise InputError(f"No chosen target compiles for the chip {soc!r}. {remedy}")
+    return [kind(options) for kind in classes]
+
+
+def check_support(program: Program, targets: Sequence[Target]) -> None:
+    """Lists everything that a target cannot take, in one error."""
+    problems: dict[str, list[str]] = defaultdict(list)
+    for target in targets:
+        ops = target.capabilities().ops
+        for node in program.find():
+            if reason := (target.objection(node) if node.op in ops else f"it has no op {node.op}"):
+                problems[f"{target.name}: {reason}"].append(node.where)
+    if problems:
+        lines = [f"  {problem} ({_some(list(dict.fromkeys(modules)))})" for problem, modules in problems.items()]
+        raise UnsupportedError(
+            "\n".join(["A chosen target cannot take this model:", *lines, "Choose another target or precision."])
+        )
+
+
+def _some(modules: list[str]) -> str:
+    more = len(modules) - _MODULES_NAMED
+    return ", ".join(modules[:_MODULES_NAMED]) + (f" and {more} more" if more > 0 else "")

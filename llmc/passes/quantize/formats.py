@@ -1,0 +1,115 @@
+"""Chooses each matrix's storage, inside what every chosen target holds exactly."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.weights import Grid, QuantizedWeight, Weight
+from llmc.errors import InputError, UnsupportedError
+
+GroupSize = int | Literal["channel"] | None  # None leaves it to the targets
+Format = Grid | int  # a grid, or the width of a float
+
+
+@dataclass(frozen=True)
+class WeightRule:
+    """The storage of the modules that match a glob."""
+
+    pattern: str
+    bits: int
+    group_size: GroupSize = None
+
+
+def matrix_users(graph: Graph) -> dict[Weight, list[Node]]:
+    """Each matrix with the nodes that read it: two for a tied embedding and head."""
+    users = defaultdict(list)
+    for node in graph:
+        if node.op in ("linear", "embedding"):
+            users[node.weight].append(node)
+    return users
+
+
+def format_bytes(weight: Weight, storage: Format) -> int:
+    return storage.nbytes(*weight.shape) if isinstance(storage, Grid) else weight.size * storage // 8
+
+
+@dataclass(frozen=True)
+class Formats:
+    bits: int
+    group_size: GroupSize = None
+    rules: tuple[WeightRule, ...] = ()  # the last that matches wins
+
+    def assign(self, graph: Graph, capabilities: Capabilities) -> dict[Weight, Format]:
+        """Matrices outside the layers get 8 bits or more. One that a pass has quantized already keeps its grid."""
+        users = matrix_users(graph)
+        for rule in self.rules:
+            if not any(node.matches(module=rule.pattern) for nodes in users.values() for node in nodes):
+                names = dict.fromkeys(node.module.rpartition(".")[2] for nodes in users.values() for node in nodes)
+                raise InputError(
+                    f"Override {rule.pattern!r} matches no module with a matrix. Their paths end in {', '.join(names)}."
+                )
+        formats: dict[Weight, Format] = {}
+        for weight, nodes in users.items():
+            if isinstance(weight, QuantizedWeight):
+                _check_grid(weight.grid, nodes[0], capabilities)
+                continue
+            in_layers = nodes[0].layer is not None
+            bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
+            if rule := self.rule_for(nodes):
+                bits, group_size = rule.bits, rule.group_size or (self.group_size if rule.bits == self.bits else None)
+            formats[weight] = choose_format(nodes[0], bits, group_size, capabilities)
+        return formats
+
+    def rule_for(self, nodes: list[Node]) -> WeightRule | None:
+        matching = [rule for rule in self.rules if any(node.matches(module=rule.pattern) for node in nodes)]
+        return matching[-1] if matching else None
+
+
+def choose_format(node: Node, bits: int, group_size: GroupSize, capabilities: Capabilities) -> Format:
+    if bits > 8:
+        if bits not in capabilities.float_bits:
+            raise UnsupportedError(f"The chosen targets cannot all store {node.where} as {bits}-bit floats. Use int8.")
+        return bits
+    sizes, columns = capabilities.groups.get(bits, ()), node.weight.shape[1]
+    if not sizes:
+        raise UnsupportedError(
+            f"The chosen targets share no {bits}-bit format for {node.where}. "
+            "Choose another precision, or export for them one at a time."
+        )
+    if group_size is None:
+        grouped = [size for size in sizes if size and columns % size == 0]
+        # At 4 bits a short last group costs far less accuracy than one scale for the whole row.
+        if sizes[0] is None or (not grouped and not capabilities.short_groups and None in sizes):
+            size = None
+        else:
+            size = grouped[0] if grouped else min(size for size in sizes if size)
+    else:
+        size = None if group_size == "channel" else group_size
+    grid = Grid(4 if bits == 4 else 8, size, capabilities.signed_scales and bits == 4, capabilities.bfloat16_scales)
+    _check_grid(grid, node, capabilities)
+    return grid
+
+
+def _check_grid(grid: Grid, node: Node, capabilities: Capabilities) -> None:
+    sizes, columns = capabilities.groups.get(grid.bits, ()), node.weight.shape[1]
+    choices = ", ".join(str(size or "channel") for size in sizes)
+    if grid.group_size not in sizes:
+        raise UnsupportedError(
+            f"The chosen targets cannot hold {node.where} in {grid.bits}-bit groups of {grid.group_size or 'a channel'}. "
+            f"Set --group-size to one of: {choices}."
+        )
+    if grid.group_size and columns % grid.group_size and not capabilities.short_groups:
+        raise UnsupportedError(
+            f"{node.where} is {columns} wide, and a chosen target needs a group size that divides that. "
+            f"Set --group-size, or an override for the module, to a divisor out of: {choices}."
+        )
+    negative = grid.signed_scales and grid.bits == 4 and not capabilities.signed_scales
+    if negative or (capabilities.bfloat16_scales and not grid.bfloat16_scales):
+        raise UnsupportedError(
+            f"A pass quantized {node.where} with scales that a chosen target cannot hold. "
+            "Build its Grid with `signed_scales` and `bfloat16_scales` from `context.capabilities`."
+        )

@@ -1,0 +1,108 @@
+"""The passes that turn one graph into the stages and shapes that a device runs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Literal
+
+from llmc.compiler.ir import Graph, Node, Program, Stage
+from llmc.compiler.pipeline import Context, Pass
+from llmc.compiler.structure import Sections, chain, crop_positions, even_ranges, slice_head, split_sections
+from llmc.errors import InputError
+from llmc.shapes import Shape
+from llmc.units import MIB, format_size
+
+# A chunk is what verification and vendor compilers hold at once, so `auto` keeps it about one large layer's size.
+_AUTO_CHUNK_BYTES = 128 * MIB
+
+
+@dataclass(frozen=True)
+class Chunk(Pass):
+    """Cuts the model into the embedding, `count` runs of layers, and the head. The last chunk has the final norm."""
+
+    count: int | Literal["auto"] = "auto"
+
+    def run(self, program: Program, context: Context) -> Program:
+        sections = split_sections(program.graph)
+        layers, limit = len(sections.layers), context.capabilities.max_file_bytes or math.inf
+        if self.count != "auto" and self.count > layers:
+            raise InputError(f"The model has {layers} layers to cut, too few for {self.count} chunks. Ask for fewer.")
+
+        def fewest_within(size: float) -> int | None:
+            return next((parts for parts in range(1, layers + 1) if _largest(sections, parts) <= size), None)
+
+        parts = (fewest_within(min(limit, _AUTO_CHUNK_BYTES)) or layers) if self.count == "auto" else self.count
+        if _largest(sections, parts) > limit:
+            enough = fewest_within(limit)
+            raise InputError(
+                f"With {parts} chunk(s) the largest holds {format_size(_largest(sections, parts))} of weights, and a "
+                f"chosen target takes at most {format_size(limit)} a file. "
+                + (f"Use --chunks {enough} or auto." if enough else "One layer is too large: use fewer bits.")
+            )
+        chunks = [Stage(f"chunk{n}", "chunk", chain(graphs)) for n, graphs in enumerate(_runs(sections, parts))]
+        embedding, head = Stage("embedding", "embedding", sections.embedding), Stage("head", "head", sections.head)
+        return Program((embedding, *chunks, head))
+
+
+def _runs(sections: Sections, parts: int) -> list[list[Graph]]:
+    runs = [list(sections.layers[start:stop]) for start, stop in even_ranges(len(sections.layers), parts)]
+    runs[-1].append(sections.final)
+    return runs
+
+
+def _largest(sections: Sections, parts: int) -> int:
+    runs = ({weight for graph in run for weight in graph.weights} for run in _runs(sections, parts))
+    return max(sum(weight.nbytes for weight in weights) for weights in runs)
+
+
+@dataclass(frozen=True)
+class SplitHead(Pass):
+    """Cuts the head into slices of the vocabulary: NPU compilers hang on one huge matrix."""
+
+    def run(self, program: Program, context: Context) -> Program:
+        *body, head = program.stages
+        limits = context.capabilities
+        matrix = head.graph.find("linear")[0].weight
+        parts = max(matrix.size / limits.head_slice_elements, matrix.nbytes / (limits.max_file_bytes or math.inf))
+        ranges = even_ranges(matrix.rows, math.ceil(parts), multiple=min(64, max(1, matrix.rows // math.ceil(parts))))
+        slices = [Stage(f"head{n}", "head", slice_head(head.graph, *rows)) for n, rows in enumerate(ranges)]
+        return Program((*body, *slices))
+
+
+@dataclass(frozen=True)
+class AssignCache(Pass):
+    """Gives each attention node a cache slot, which names its keys and values among the graph's inputs."""
+
+    def run(self, program: Program, context: Context) -> Program:
+        slots = count()
+
+        def with_slot(node: Node) -> Node | None:
+            return node.with_attrs(slot=next(slots)) if node.op == "attention" else None
+
+        return program.rewrite(with_slot)
+
+
+@dataclass(frozen=True)
+class Specialize(Pass):
+    """Lists each stage's static shapes, and cuts the position tables to the largest cache.
+
+    The head gets a one-token graph, which is all that generation runs, and with `wide_head` one for the largest step.
+    """
+
+    shapes: tuple[Shape, ...]
+    wide_head: bool = True
+
+    def run(self, program: Program, context: Context) -> Program:
+        steps = sorted({shape.tokens for shape in self.shapes}, reverse=True)
+        by_role = {
+            "embedding": [Shape(tokens, 0) for tokens in steps],
+            "chunk": self.shapes,
+            "head": [Shape(tokens, 0) for tokens in dict.fromkeys([steps[0] if self.wide_head else 1, 1])],
+        }
+
+        def with_shapes(stage: Stage) -> dict[str, Any]:
+            return {"shapes": tuple(by_role[stage.role])}
+
+        return program.rewrite(crop_positions(max(shape.cache for shape in self.shapes))).map_stages(with_shapes)

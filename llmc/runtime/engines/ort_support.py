@@ -1,0 +1,45 @@
+"""ONNX Runtime with its telemetry off, and the binding helpers that its engines share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from llmc.runtime.engines.base import Port
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when the library loads
+onnxruntime: Any = import_module("onnxruntime")
+onnxruntime.disable_telemetry_events()
+
+_ERRORS_ONLY = 3
+
+
+def session_options(threads: int | None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    options.intra_op_num_threads = threads or 0
+    return options
+
+
+def ports(arguments: Iterable[Any], free: int = 0) -> dict[str, Port]:
+    """A session's inputs or outputs, with `free` for each size that the graph leaves open."""
+
+    def port(argument: Any) -> Port:
+        name = argument.type.removeprefix("tensor(").removesuffix(")")
+        shape = tuple(size if isinstance(size, int) else free for size in argument.shape)
+        return Port(shape, np.dtype("float32" if name == "float" else name))
+
+    return {argument.name: port(argument) for argument in arguments}
+
+
+def bind_input(binding: Any, name: str, array: np.ndarray) -> None:
+    """By address: the caller keeps the array alive."""
+    binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+
+
+def bind_output(binding: Any, name: str, array: np.ndarray) -> None:
+    binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)

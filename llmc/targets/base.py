@@ -1,0 +1,107 @@
+"""What the exporter asks of a target."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import Node, Program, Stage
+from llmc.compiler.pipeline import Pass
+from llmc.inputs.options import ExportOptions
+from llmc.inputs.precision import Precision
+from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
+from llmc.runtime import manifest
+
+
+@dataclass(frozen=True)
+class Job:
+    """One independent piece of lowering or compiling. It may run here, in a worker process, or on another machine.
+
+    `run` gets a folder that holds `needs`, and writes `makes` into it. It must pickle (a `functools.partial` of a
+    module-level function), and everything that affects its files must be among its arguments.
+    """
+
+    name: str  # for people: "chunk0 for sm8650"
+    run: Callable[[Path], None]
+    makes: tuple[str, ...]
+    needs: tuple[str, ...] = ()  # files that earlier jobs of the same target make
+    isolated: bool = False  # a vendor's compiler: gets a process of its own and a time limit, and its result is cached
+    memory: int = 0  # predicted peak: of the whole process tree if isolated, else on top of the exporter's own
+    size: int = 0  # predicted bytes of `makes`
+    work: float = 1.0  # predicted seconds, roughly: it weighs the progress bar
+
+
+@dataclass(frozen=True)
+class Build:
+    """Job files are relative to the target's folder. The entry's are relative to the bundle: see `Target.path`."""
+
+    entry: manifest.TargetEntry
+    jobs: Sequence[Job]
+
+
+@dataclass(frozen=True)
+class Checking:
+    """How an export verifies the target on this machine."""
+
+    # The largest error of one stage against the interpreter on the same input, relative to the stage's output.
+    tolerance: float
+    device: str = "cpu"
+    max_tokens: int | None = None  # for an engine too slow for the usual amount
+    note: str = ""  # what was emulated, or only compiled
+    runs: bool = True  # False where nothing can be run here, and `note` says why
+
+
+class Target(ABC):
+    """Each target's package calls its subclass `TARGET`. Making one refuses options that it cannot serve."""
+
+    name: ClassVar[str]
+    precisions: ClassVar[tuple[Precision, ...]] = tuple(Precision)
+    socs: ClassVar[tuple[str, ...]] = ()  # the chips that `--soc` may name for it
+    packages: ClassVar[tuple[str, ...]] = ()  # distributions whose versions the manifest records
+
+    def __init__(self, options: ExportOptions) -> None:
+        self.options = options
+        self.chosen_socs = tuple(soc for soc in options.socs if soc in self.socs)
+
+    @abstractmethod
+    def capabilities(self) -> Capabilities: ...
+
+    def objection(self, node: Node) -> str | None:
+        """Why the target cannot take a node whose op it has. Asked before any weight is read."""
+        return None
+
+    def passes(self) -> list[Pass]:
+        """From the quantized whole model to this target's stages. A target adds its own around these."""
+        return [Chunk(self.options.chunks), SplitHead(), AssignCache(), Specialize(self.options.shapes)]
+
+    @abstractmethod
+    def build(self, program: Program) -> Build:
+        """Describes the files. It does no I/O and reads no weight: a dry run calls it too."""
+
+    def finish(self, bundle: Path) -> None:  # noqa: B027
+        """Called after the jobs, with the tokenizer files in place and before the manifest is written."""
+
+    def checking(self) -> Checking:
+        return Checking({8: 0.15, 16: 0.02, 32: 0.001}[self.options.precision.activation_bits])
+
+    def engine_memory(self, stage: Stage) -> int:
+        """Predicted bytes that the engine takes to load and run one static graph of the stage, its cache aside."""
+        return 2 * stage.weight_bytes
+
+    def path(self, file: str) -> str:
+        return f"{self.name}/{file}"
+
+
+def stage_entry(stage: Stage, graphs: Sequence[manifest.GraphFile]) -> manifest.Stage:
+    assert stage.role != "model"
+    slots = [manifest.CacheSlot(node.attrs["slot"], node.attrs["window"]) for node in stage.graph.find("attention")]
+    return manifest.Stage(stage.name, stage.role, list(graphs), slots, stage.graph.layers, stage.weight_bytes)
+
+
+def graph_name(stage: Stage, tokens: int, cache: int) -> str:
+    """`chunk0_256t1024c`, `head1_1t`"""
+    return f"{stage.name}_{tokens}t" + (f"{cache}c" if cache else "")

@@ -1,0 +1,71 @@
+"""The inputs and outputs of the static graphs and of the flexible one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from llmc.compiler.ir import Program, Stage
+from llmc.shapes import Shape
+from llmc.targets.onnx.builder import OnnxBuilder
+from llmc.targets.onnx.lowering import Lowering
+from llmc.targets.weight_files import WeightFiles
+
+
+def static_graph(stage: Stage, shape: Shape, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
+    builder = OnnxBuilder(stage.name)
+    width = stage.graph.input.shape
+    x = builder.input(*(("hidden", np.float32) if width else ("ids", np.int32)), (shape.tokens, *width))
+    lowering = _lowering(builder, files, int8_activations, shape.tokens, shape.cache)
+    y = lowering.run(stage.graph, lowering.shaped(x, width))
+    # ONNX values need distinct names, so the engine presents `hidden_out` as `hidden`.
+    _finish(builder, y, "logits" if stage.role == "head" else "hidden_out", (shape.tokens, stage.graph.output.size))
+    return builder
+
+
+def flexible_graph(program: Program, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
+    """Every stage in one graph, for any token count and cache size. The head runs from row `first_kept` on."""
+    builder = OnnxBuilder("model")
+    lowering = _lowering(builder, files, int8_activations, "tokens", "cache")
+    hidden = lower_body(lowering, program, lowering.shaped(builder.input("ids", np.int32, ["tokens"]), ()))
+    first = builder.input("first_kept", np.int64, [1])
+    kept = builder.op("Slice", hidden, first, builder.constant([2**31]), builder.constant([1]))
+    vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))
+    _finish(builder, lower_head(lowering, program, kept), "logits", ("kept", vocabulary))
+    return builder
+
+
+def lower_body(lowering: Lowering, program: Program, ids: str) -> str:
+    x = ids
+    for stage in program.stages:
+        if stage.role != "head":
+            x = lowering.run(stage.graph, x)
+    return x
+
+
+def lower_head(lowering: Lowering, program: Program, hidden: str) -> str:
+    slices = [lowering.run(stage.graph, hidden) for stage in program.with_role("head")]
+    return slices[0] if len(slices) == 1 else lowering.builder.op("Concat", *slices, axis=2)
+
+
+def _finish(builder: OnnxBuilder, value: str, name: str, shape: Sequence[int | str]) -> None:
+    builder.node("Squeeze", [value, builder.constant([0])], [builder.output(name, np.float32, shape)])
+
+
+def _lowering(
+    builder: OnnxBuilder, files: WeightFiles, int8_activations: bool, tokens: int | str, cache_size: int | str
+) -> Lowering:
+    def positions() -> str:
+        return builder.reshape(builder.input("positions", np.int32, [tokens]), 1, -1)
+
+    def lengths() -> tuple[str, str]:
+        last = builder.op("Gather", builder.input("positions", np.int32, [tokens]), builder.constant([-1]))
+        return last, builder.op("Add", builder.op("Squeeze", last), builder.constant(1, np.int32))
+
+    def cache(slot: int, role: str, heads: int, size: int) -> tuple[str, str]:
+        shape = (1, heads, cache_size, size)
+        past = builder.input(f"past_{role}_{slot}", np.float32, shape)
+        return past, builder.output(f"present_{role}_{slot}", np.float32, shape)
+
+    return Lowering(builder, files, int8_activations, positions, lengths, cache)

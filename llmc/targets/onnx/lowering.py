@@ -1,0 +1,119 @@
+"""Lowers the IR to ONNX Runtime's ops. A value of per-token shape S becomes a tensor [1, tokens, *S]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.weights import Weight
+from llmc.targets.onnx import attention, matrices
+from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
+from llmc.targets.weight_files import WeightFiles
+
+
+@dataclass
+class Lowering:
+    """One ONNX graph in the making. The callables supply what depends on the graph's interface, when first needed."""
+
+    builder: OnnxBuilder
+    files: WeightFiles
+    int8_activations: bool
+    positions: Callable[[], str]  # integers [1, tokens]
+    lengths: Callable[[], tuple[str, str]]  # int32 [1], the last position; int32 [], one more than that
+    cache: Callable[[int, str, int, int], tuple[str, str]]  # (slot, "key" or "value", heads, size) -> past, present
+    graph: Graph = field(init=False)
+    _values: dict[Node, str] = field(init=False)
+
+    def run(self, graph: Graph, x: str) -> str:
+        """Values are lowered on demand, so a rule can reach past its inputs and fuse them."""
+        self.graph, self._values = graph, {graph.input: x}
+        for node in graph:
+            if node.op in ("add", "linear"):  # often enough to keep the recursion shallow
+                self.value(node)
+        return self.value(graph.output)
+
+    def value(self, node: Node) -> str:
+        if node not in self._values:
+            self._values[node] = RULES[node.op](self, node)
+        return self._values[node]
+
+    def flat(self, node: Node) -> str:
+        """The node as [1, tokens, size]."""
+        if len(node.shape) == 1:
+            return self.value(node)
+        return self.flat(node.inputs[0]) if node.op == "reshape" else self.shaped(self.value(node), (node.size,))
+
+    def shaped(self, x: str, shape: tuple[int, ...]) -> str:
+        return self.builder.reshape(x, 1, -1, *shape)
+
+    def floats(self, weight: Weight) -> str:
+        stored = self.builder.stored(self.files.regions(weight)[0])
+        return self.builder.cast(stored, np.float32) if weight.bits == 16 else stored
+
+
+def _direct(op: str, **attrs: Any) -> Callable[[Lowering, Node], str]:
+    return lambda lowering, node: lowering.builder.op(op, *map(lowering.value, node.inputs), **attrs)
+
+
+def _norm(op: str, lowering: Lowering, node: Node) -> str:
+    builder = lowering.builder
+    scale = lowering.floats(node.weight) if "weight" in node.weights else _ones(builder, node.shape[-1])
+    bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
+    return builder.op(op, lowering.value(node.inputs[0]), scale, *bias, axis=-1, epsilon=node.attrs["eps"])
+
+
+def _ones(builder: OnnxBuilder, size: int) -> str:
+    return builder.op("Expand", builder.constant([1], np.float32), builder.constant([size]))
+
+
+def _reshape(lowering: Lowering, node: Node) -> str:
+    source = node.inputs[0]
+    if len(node.shape) == 1 and source.op == "attention":
+        return attention.flat_attention(lowering, source)
+    return lowering.flat(source) if len(node.shape) == 1 else lowering.shaped(lowering.value(source), node.shape)
+
+
+def _slice(lowering: Lowering, node: Node) -> str:
+    axis, start, stop = (node.attrs[name] for name in ("axis", "start", "stop"))
+    return lowering.builder.slice(lowering.value(node.inputs[0]), axis + 2, start, stop)
+
+
+def _mean(lowering: Lowering, node: Node) -> str:
+    axes = lowering.builder.constant([node.attrs["axis"] + 2])
+    return lowering.builder.op("ReduceMean", lowering.value(node.inputs[0]), axes)
+
+
+def _transpose(lowering: Lowering, node: Node) -> str:
+    return _direct("Transpose", perm=[0, 1, *(axis + 2 for axis in node.attrs["order"])])(lowering, node)
+
+
+_SAME_OP = "Add Sub Mul Div Pow Neg Abs Exp Log Sqrt Erf Tanh Sigmoid Softplus Relu Gelu"
+
+RULES: dict[str, Callable[[Lowering, Node], str]] = {
+    **{op.lower(): _direct(op) for op in _SAME_OP.split()},
+    "maximum": _direct("Max"),
+    "minimum": _direct("Min"),
+    "gelu_tanh": _direct("Gelu", approximate="tanh"),
+    "silu": _direct("QuickGelu", domain=MICROSOFT, alpha=1.0),
+    "rsqrt": lambda lowering, node: lowering.builder.op("Reciprocal", _direct("Sqrt")(lowering, node)),
+    "constant": lambda lowering, node: lowering.floats(node.weight),
+    "position": lambda lowering, node: lowering.builder.op(
+        "Gather", lowering.floats(node.weight), lowering.positions()
+    ),
+    "embedding": matrices.embedding,
+    "linear": matrices.linear,
+    "rms_norm": partial(_norm, "SimplifiedLayerNormalization"),
+    "layer_norm": partial(_norm, "LayerNormalization"),
+    "rope": attention.rope,
+    "attention": lambda lowering, node: lowering.shaped(attention.flat_attention(lowering, node), node.shape),
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "concat": lambda lowering, node: _direct("Concat", axis=node.attrs["axis"] + 2)(lowering, node),
+    "mean": _mean,
+}

@@ -1,0 +1,66 @@
+"""Lowers the two ops that read a matrix. Quantized ones stay integers in memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llmc.compiler.ir import Node
+from llmc.compiler.weights import QuantizedWeight
+from llmc.targets.onnx.builder import MICROSOFT
+from llmc.targets.onnx.storage import block_count, block_size
+
+if TYPE_CHECKING:
+    from llmc.targets.onnx.lowering import Lowering
+
+_FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' accuracy levels
+
+
+def linear(lowering: Lowering, node: Node) -> str:
+    builder, weight = lowering.builder, node.weight
+    x = lowering.value(node.inputs[0])
+    bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
+    if not isinstance(weight, QuantizedWeight):
+        rows = builder.op("Gemm", builder.reshape(x, -1, weight.shape[1]), lowering.floats(weight), *bias, transB=1)
+        return lowering.shaped(rows, node.shape)
+
+    integers, stored_scales = lowering.files.regions(weight)
+    scales = builder.cast(builder.stored(stored_scales), np.float32)
+    if weight.grid.group_size is None:
+        scales = builder.op("Expand", scales, builder.constant([1, block_count(weight)]))
+    return builder.op(
+        "MatMulNBits",
+        x,
+        builder.stored(integers),
+        scales,
+        *(["", "", *bias] if bias else []),
+        domain=MICROSOFT,
+        K=weight.shape[1],
+        N=weight.rows,
+        bits=weight.bits,
+        block_size=block_size(weight),
+        accuracy_level=_INT8_ACTIVATIONS if lowering.int8_activations else _FLOAT_ACTIVATIONS,
+    )
+
+
+def embedding(lowering: Lowering, node: Node) -> str:
+    """Gathers rows of bytes and decodes only those, so the table stays a mapped file that a tied head shares."""
+    builder, weight = lowering.builder, node.weight
+    ids, regions = lowering.value(node.inputs[0]), lowering.files.regions(weight)
+    if not isinstance(weight, QuantizedWeight):
+        return builder.cast(builder.op("Gather", builder.stored(regions[0]), ids), np.float32)
+
+    # Its own shape keeps this tensor apart from the head's, which the engine repacks and frees.
+    table = builder.stored(regions[0], (weight.rows, regions[0].nbytes // weight.rows))
+    values = builder.cast(builder.op("Gather", table, ids), np.float32)
+    if weight.bits == 4:
+        values = builder.op("Unsqueeze", values, builder.constant([3]))
+        high = builder.op("Floor", builder.op("Mul", values, builder.constant(1 / 16, np.float32)))
+        low = builder.op("Sub", values, builder.op("Mul", high, builder.constant(16, np.float32)))
+        values = builder.op("Concat", low, high, axis=3)
+    values = builder.op("Sub", values, builder.constant(2 ** (weight.bits - 1), np.float32))
+    groups, padded = regions[1].shape[1], block_count(weight) * block_size(weight)
+    scales = builder.cast(builder.op("Gather", builder.stored(regions[1], (weight.rows, groups, 1)), ids), np.float32)
+    values = lowering.shaped(builder.op("Mul", lowering.shaped(values, (groups, padded // groups)), scales), (padded,))
+    return values if padded == node.size else builder.slice(values, 2, 0, node.size)

@@ -1,0 +1,69 @@
+"""The `onnx` target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import Program
+from llmc.compiler.pipeline import Pass
+from llmc.inputs.precision import Precision
+from llmc.passes.merge_linears import MergeLinears
+from llmc.runtime.manifest import GraphFile, TargetEntry
+from llmc.targets.base import Build, Job, Target, graph_name, stage_entry
+from llmc.targets.onnx.builder import OnnxBuilder
+from llmc.targets.onnx.graphs import flexible_graph, static_graph
+from llmc.targets.onnx.lowering import RULES
+from llmc.targets.onnx.storage import ENCODING
+from llmc.targets.weight_files import WeightFiles
+
+_FLEXIBLE = "model.onnx"
+_BYTES_PER_NODE = 140
+
+
+class OnnxTarget(Target):
+    name = "onnx"
+    packages = ("onnx", "onnxruntime")
+
+    @property
+    def int8_activations(self) -> bool:
+        return self.options.precision.activation_bits == 8
+
+    @property
+    def computes(self) -> str:
+        precision = self.options.precision
+        if precision.quantized:
+            products = "int8, scaled on the fly per block" if self.int8_activations else "float32"
+            return f"int{precision.weight_bits} weights; matrix products take {products}; the rest is float32"
+        return "float16 weights, widened at load; float32 arithmetic" if precision == Precision.FP16 else "float32"
+
+    def capabilities(self) -> Capabilities:
+        groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)}
+        return Capabilities(ops=frozenset({"input", *RULES}), groups=groups)
+
+    def passes(self) -> list[Pass]:
+        return [MergeLinears(), *super().passes()]
+
+    def build(self, program: Program) -> Build:
+        files = WeightFiles.by_stage(program, ENCODING)
+        graphs: dict[str, Callable[[], OnnxBuilder]] = {
+            _FLEXIBLE: partial(flexible_graph, program, files, self.int8_activations)
+        }
+        stages, nodes = [], 0
+        for stage in program.stages:
+            names = {shape: f"{graph_name(stage, shape.tokens, shape.cache)}.onnx" for shape in stage.shapes}
+            for shape, name in names.items():
+                graphs[name] = partial(static_graph, stage, shape, files, self.int8_activations)
+            listed = [GraphFile(shape.tokens, shape.cache, self.path(name)) for shape, name in names.items()]
+            stages.append(stage_entry(stage, listed))
+            nodes += len(stage.graph.nodes) * (len(names) + 1)
+        entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE))
+        write = Job("graphs", partial(_write_graphs, graphs), tuple(graphs), size=_BYTES_PER_NODE * nodes, work=0.2)
+        return Build(entry, [write, *files.jobs()])
+
+
+def _write_graphs(graphs: dict[str, Callable[[], OnnxBuilder]], folder: Path) -> None:
+    for name, make in graphs.items():
+        make().save(folder / name)
