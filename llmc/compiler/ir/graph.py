@@ -93,7 +93,7 @@ class Graph:
                     [index[item] for item in node.inputs],
                     sorted(node.attrs.items()),
                     [(role, weight_key(weight)) for role, weight in sorted(node.weights.items())],
-                    node.range and (node.range.low, node.range.high),
+                    node.range and (node.range.low, node.range.high, node.range.scores),
                 )
                 for node in self.nodes
             ]

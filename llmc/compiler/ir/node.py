@@ -26,6 +26,7 @@ class ActivationRange:
     high: float
     rms: float
     sqnr_db: Mapping[int, float]  # bits -> signal over the noise of rounding to this range
+    scores: tuple[float, float] | None = None  # of an attention node: its visible scores, scaled but not yet capped
 
 
 @dataclass(frozen=True, eq=False, repr=False)
