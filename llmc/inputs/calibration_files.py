@@ -10,10 +10,11 @@ from llmc.inputs.json_text import parse_json
 from llmc.inputs.sampling import lines_at_even_places, read_at_even_places
 from llmc.inputs.textfile import open_text, read_text
 from llmc.shipped_files import shipped_folder
+from llmc.units import format_size
 
 WHOLE_FILE_CHARS = 4_000_000
 LONGEST_SAMPLED_LINE = 1_000_000
-MAX_JSON_BYTES = 32 << 20
+MAX_JSON_BYTES = 32_000_000
 SAMPLED_PLACES = 256
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -44,14 +45,14 @@ def find_calibration(source: str) -> Path:
 def read_records(path: Path, *, preformatted: bool, chars: int, excerpt_chars: int) -> list[Record]:
     """A file's records. Of a huge file, about `chars` characters or more, running text in `excerpt_chars` pieces."""
     if path.suffix.lower() == ".json":
-        found = _json_records(path, read_text(path, MAX_JSON_BYTES), preformatted)
+        found = _json_records(path, preformatted)
     else:
         with open_text(path) as stream:
             head = stream.read(WHOLE_FILE_CHARS + 1)
         if path.suffix.lower() == ".txt":
             found = _txt_records(path, head, preformatted, chars, excerpt_chars)
         elif _ONE_LIST.match(head):
-            found = _json_records(path, read_text(path, MAX_JSON_BYTES), preformatted)
+            found = _json_records(path, preformatted)
         else:
             found = _json_line_records(_lines(path, head, chars), preformatted)
         if len(head) > WHOLE_FILE_CHARS:
@@ -111,7 +112,13 @@ def _json_line_records(lines: Iterable[tuple[str, str]], preformatted: bool) -> 
         yield record_from_json(value, where, preformatted=preformatted)
 
 
-def _json_records(path: Path, text: str, preformatted: bool) -> Iterator[Record | None]:
+def _json_records(path: Path, preformatted: bool) -> Iterator[Record | None]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {format_size(MAX_JSON_BYTES)} for one JSON document. "
+            "Save it as .jsonl, one record a line, which may be of any size."
+        )
+    text = read_text(path, MAX_JSON_BYTES)
     if not text.strip() or _ONE_OBJECT_A_LINE.match(text):
         yield from _json_line_records(_numbered_lines(path, text), preformatted)
         return
