@@ -15,6 +15,8 @@ log = logging.getLogger("llmc")
 
 # Well above any tokenizer's average, so that this many characters for each token wanted are enough.
 _CHARS_PER_TOKEN = 16
+# A tokenizer's working memory is over a hundred times its input.
+_CHARS_PER_CALL = 100_000
 
 
 class Tokenizer(Protocol):
@@ -174,7 +176,12 @@ class _Encoder:
         return [self._start + ids[start : start + self._room] for start in range(0, len(ids), self._room)]
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, special_tokens=False)
+        ids: list[int] = []
+        while len(text) > _CHARS_PER_CALL:
+            cut = max(text.rfind(" ", 0, _CHARS_PER_CALL), _CHARS_PER_CALL // 2)
+            ids += self._tokenizer.encode(text[:cut], special_tokens=False)
+            text = text[cut:]
+        return ids + self._tokenizer.encode(text, special_tokens=False)
 
 
 def _user_and_assistant_only(turns: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:

@@ -20,10 +20,11 @@ class CharTokenizer:
 
     def __init__(self, *, template=True, start=True, roles=("system", "user", "assistant")):
         self.has_chat_template, self.start, self.roles = template, start, roles
-        self.chars_seen = 0
+        self.chars_seen = self.longest_call = 0
 
     def encode(self, text, special_tokens):
         self.chars_seen += len(text)
+        self.longest_call = max(self.longest_call, len(text))
         return [START] * (special_tokens and self.start) + [START if c == "^" else ord(c) for c in text]
 
     def encode_chat(self, messages, generation_prompt=True):
@@ -161,6 +162,14 @@ def test_running_text_gives_full_windows_from_the_whole_file(write, words):
     assert tokenizer.chars_seen < 20 * 3200
 
 
+@pytest.mark.parametrize("word", ["word ", "字"])
+def test_a_long_text_is_tokenized_in_parts_with_nothing_lost(write, word):
+    text = (word * 300_000)[:299_999]
+    tokenizer = CharTokenizer(start=False)
+    assert load(write("t.txt", text), tokenizer, tokens=300_000, window=300_000) == [text]
+    assert tokenizer.longest_call <= 100_000
+
+
 def test_short_texts_are_packed_and_long_chats_are_cut(write):
     texts = write("t.jsonl", json_lines({"text": letter * 5} for letter in "abc"))
     assert load(texts, window=11) == ["^aaaaa\n\nbbb", "^bb\n\nccccc"]
@@ -213,6 +222,11 @@ def test_files_as_editors_save_them_give_the_clean_result(write, name, encoding)
         ("c.jsonl", '"a"\n\n{"text": "b', "line 3: not valid JSON"),
         ("c.json", '[\n"a"\n"b"]', "line 3: not valid JSON"),
         ("c.jsonl", '"a"\n{"body": "b"}', "line 2: found the keys 'body'"),
+        ("c.json", '```json\n["a"]\n```', "line 1.*Markdown fence"),
+        ("c.json", '["a",\n// note\n"b"]', "line 2.*no comments"),
+        ("c.json", '["a",]', "line 1.*trailing comma"),
+        ("c.jsonl", '{"text": "a"},\n{"text": "b"}', "line 1.*trailing comma"),
+        ("c.jsonl", "{'text': 'a'}", "line 1.*double quotes"),
         ("c.json", '["a", 7]', "record 2: found a number"),
         ("c.jsonl", '{"text": ["a"]}', 'line 1: "text" is a list'),
         ("c.jsonl", '{"text": "a", "text": "b"}', "line 1: the key 'text' is repeated"),
@@ -232,7 +246,12 @@ def test_bad_files_are_refused_with_place_and_cause(write, name, content, messag
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("[]", "prompt_no_input"), ('{"prompt_no_input": "{prompt}"}', "has no {instruction}"), ("{\n,", "line 2")],
+    [
+        ("", "empty"),
+        ("[]", "prompt_no_input"),
+        ('{"prompt_no_input": "{prompt}"}', "has no {instruction}"),
+        ("{\n,", "line 2"),
+    ],
 )
 def test_bad_preformatters_are_refused(write, content, message):
     with pytest.raises(InputError, match=f"f.json.*{message}"):
