@@ -51,6 +51,11 @@ def write_text_files(source_folder: Path, config: dict[str, Any], bundle_folder:
         template = template.get("default")
     if template:
         (bundle_folder / CHAT_TEMPLATE_NAME).write_bytes(template.encode())
+    if template and tokenizer.sanitize_control_tokens:
+        log.warning(
+            "This model asks that control tokens inside chat messages be read as plain text, which llmc does not do. "
+            "Remove them from text that you do not trust."
+        )
 
 
 def _generation_settings(source_folder: Path, config: dict[str, Any]) -> dict[str, Any]:

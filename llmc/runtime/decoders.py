@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -27,7 +28,18 @@ class Decoder(ABC):
         self.engine = engine
         self.shapes = engine.manifest.static_shapes
         self._cached: list[int] = []  # cut back before a step and extended after it, so an interrupt leaves it true
+        self._last_prompt: tuple[list[int], np.ndarray] | None = None
         self._lock = threading.Lock()
+
+    def prefill(self, prompt: list[int]) -> tuple[np.ndarray, int]:
+        """The logits of a prompt's last token, and how many of its tokens came from the cache."""
+        cached, last = self.cached_prefix(prompt), self._last_prompt
+        # Feeding the last token alone would round differently, and one prompt could get two different replies.
+        if last and last[0] == prompt and cached == len(prompt):
+            return last[1], cached
+        logits = self.logits(prompt, 1)
+        self._last_prompt = (list(prompt), logits)
+        return logits, min(cached, len(prompt) - 1)
 
     def logits(self, ids: list[int], keep: int) -> np.ndarray:
         """The float32 logits of the last `keep` tokens of `ids`."""
@@ -35,7 +47,8 @@ class Decoder(ABC):
             first_kept = len(ids) - keep
             steps = self._feed(ids, min(self.cached_prefix(ids), first_kept), first_kept)
             logits = _gather(steps, keep)
-            if not np.isfinite(logits).all():
+            # Both searches stop at a NaN. They take half the time of np.isfinite, and no memory.
+            if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
                 self.close()  # the cache may hold NaN
                 raise Error(
                     f"The model gave logits that are not finite, within its first {len(ids)} tokens. "

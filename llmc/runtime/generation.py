@@ -100,12 +100,15 @@ def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats)
     ids = list(request.prompt)
     end = len(ids) + limit
     drafter = Drafter() if request.draft else None
-    stats.reused_tokens = min(decoder.cached_prefix(ids), len(ids) - 1)
     while len(ids) < end:
         began, known = time.perf_counter() - decoder.load_seconds, len(ids)
-        prefill = known == len(request.prompt)
-        draft = drafter.propose(ids, min(decoder.draft_step, end - known) - 1) if drafter and not prefill else []
-        _extend(ids, decoder.logits(ids + draft, len(draft) + 1), draft, request)
+        prefill, draft = known == len(request.prompt), []
+        if prefill:
+            logits, stats.reused_tokens = decoder.prefill(ids)
+        else:
+            draft = drafter.propose(ids, min(decoder.draft_step, end - known) - 1) if drafter else []
+            logits = decoder.logits(ids + draft, len(draft) + 1)
+        _extend(ids, logits, draft, request)
         if drafter and draft:
             accepted = len(ids) - known - 1
             drafter.record(len(draft), accepted)
