@@ -35,7 +35,7 @@ def code_identity(value: Any, seen: tuple[int, ...] = ()) -> Any:
         case set() | frozenset():
             return sorted(repr(describe(item)) for item in value)
         case Mapping():
-            return [(str(key), describe(item)) for key, item in value.items()]
+            return [(describe(key), describe(item)) for key, item in value.items()]
         case partial():
             return describe((value.func, value.args, value.keywords))
         case types.MethodType():

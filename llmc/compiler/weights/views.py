@@ -76,6 +76,11 @@ def concat_rows(weights: Sequence[Weight]) -> Weight:
     return _from_spans([(weight, 0, weight.rows) for weight in weights])
 
 
+def is_view(weight: Weight) -> bool:
+    """Whether it is only rows of other weights, sliced or stacked."""
+    return isinstance(weight, _Spans)
+
+
 def origin(weight: Weight) -> tuple[Weight, int]:
     """The weight that this one is a slice of, and its first row there. It lets a target store a tied head once."""
     if isinstance(weight, _Spans) and len(weight.spans) == 1:

@@ -1,0 +1,115 @@
+"""Runs one worker on this machine, and turns how it ended into an error."""
+
+from __future__ import annotations
+
+import json
+import logging
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from llmc.errors import Error
+from llmc.exporter.jobs import worker
+
+_LOG_BYTES, _LOG_LINES = 32_000, 20
+_POLL_SECONDS = 0.1
+_KEPT = "Finished jobs are kept, so a rerun carries on from here."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    log: str  # its end
+    result: dict[str, Any] | None = None  # None when the worker did not live to report
+    status: int | None = None
+    timed_out: bool = False
+
+    @property
+    def killed(self) -> bool:
+        """By something outside it, which another try may escape."""
+        return self.result is None and not self.timed_out and self.status in (None, -9, -15)
+
+    def report(self, title: str, time_limit: float) -> None:
+        """Passes on the worker's notices, and raises if it failed."""
+        log = f"\nThe end of its log:\n{self.log}" if self.log else ""
+        if self.result is None:
+            raise Error(f"The {title} {self._ending(time_limit)} {_KEPT}{log}")
+        for level, notice in self.result["notices"]:
+            logging.getLogger("llmc").log(level, "%s", notice)
+        if "classes" not in self.result:
+            return
+        for module, name in self.result["classes"]:
+            kind = getattr(sys.modules.get(module), name, None)
+            if isinstance(kind, type) and issubclass(kind, Error):
+                # Not called, because a subclass may take other arguments.
+                raise kind.__new__(kind, f"The {title} failed: {self.result['message']}")
+        raise Error(f"The {title} failed: {self.result['classes'][0][1]}: {self.result['message']}\n{_KEPT}{log}")
+
+    def _ending(self, time_limit: float) -> str:
+        if self.timed_out:
+            return f"passed its time limit of {time_limit:g} s. Raise --job-timeout, or use more --chunks."
+        if self.killed or self.status is None:
+            return "was killed, perhaps for lack of memory. Use fewer --jobs, or more --chunks."
+        if self.status < 0:
+            return f"crashed ({signal.strsignal(-self.status)})."
+        return f"stopped early, with exit status {self.status}."
+
+
+def run_worker(folder: Path, time_limit: float, stop: threading.Event) -> Outcome:
+    """`folder` is laid out as `worker` describes. No process of the job is left when this returns or raises."""
+    (folder / worker.PATHS).write_text(json.dumps([str(Path(entry).absolute()) for entry in sys.path]))
+    deadline = time.monotonic() + time_limit
+    with (
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(
+            worker.command("guard", folder),
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=folder / worker.WORK,  # vendors' tools leave files where they are started
+            start_new_session=True,
+        ) as guard,
+    ):
+        try:
+            while guard.poll() is None and time.monotonic() < deadline:
+                if stop.is_set():
+                    raise CancelledError
+                with suppress(subprocess.TimeoutExpired):
+                    guard.wait(_POLL_SECONDS)
+            timed_out = guard.returncode is None
+        finally:
+            worker.kill_family(guard.pid)
+            guard.kill()
+    return Outcome(_tail(folder / "log"), _read(folder / worker.RESULT), _read(folder / worker.STATUS), timed_out)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        lines = file.read().decode(errors="replace").splitlines()
+    # faulthandler ends with a long list of extension modules, which would hide the crash itself.
+    shown = [line[:300] for line in lines if line.strip() and not line.startswith("Extension modules:")]
+    return "\n".join(f"  {line}" for line in shown[-_LOG_LINES:])
+
+
+def installed_versions(packages: Iterable[str]) -> dict[str, str | None]:
+    versions: dict[str, str | None] = dict.fromkeys(packages)
+    for name in versions:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
