@@ -1,0 +1,51 @@
+"""The job that writes a weights file and the graphs that point into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from llmc.compiler.ir import Program
+from llmc.targets.base import Job
+from llmc.targets.openvino.builder import IrBuilder, Literals
+from llmc.targets.openvino.storage import lay_out
+from llmc.targets.weight_files import WeightFiles
+
+GraphWriter = Callable[[IrBuilder, WeightFiles], None]
+
+_XML_BYTES_PER_NODE = 1800
+_MEMORY_PER_NODE = 16_000  # while one graph's text is held
+
+
+def ir_job(program: Program, weights_file: str, graphs: Mapping[str, GraphWriter], options: Mapping[str, str]) -> Job:
+    """`graphs` has the whole model once, and each stage in each of its shapes."""
+    files = lay_out(program, weights_file)
+    (weights,) = files.jobs()
+    nodes = sum(len(stage.graph.nodes) * (len(stage.shapes) + 1) for stage in program.stages)
+    return replace(
+        weights,
+        run=partial(_write, weights.run, files, graphs, options),
+        makes=(weights_file, *graphs),
+        memory=max(weights.memory, _MEMORY_PER_NODE * len(program.find())),
+        size=weights.size + _XML_BYTES_PER_NODE * nodes,
+    )
+
+
+def _write(
+    write_weights: Callable[[Path], None],
+    files: WeightFiles,
+    graphs: Mapping[str, GraphWriter],
+    options: Mapping[str, str],
+    folder: Path,
+) -> None:
+    write_weights(folder)
+    ((weights_file, size),) = files.sizes.items()
+    literals = Literals(size)
+    for name, fill in graphs.items():
+        builder = IrBuilder(name.removesuffix(".xml"), literals)
+        fill(builder, files)
+        (folder / name).write_bytes(builder.xml(options))
+    with (folder / weights_file).open("ab") as output:
+        output.write(literals.content)

@@ -1,0 +1,50 @@
+"""Lowers the two ops that read a matrix, in the pattern that the plugins fuse into kernels on compressed weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from llmc.compiler.ir import Node
+from llmc.compiler.weights import QuantizedWeight, Weight
+from llmc.targets.openvino.builder import Value
+from llmc.targets.openvino.storage import stored_columns
+
+if TYPE_CHECKING:
+    from llmc.targets.openvino.lowering import Lowering
+
+
+def linear(lowering: Lowering, node: Node) -> Value:
+    builder, weight, source = lowering.builder, node.weight, node.inputs[0]
+    x = lowering.value(source)
+    if len(source.shape) > 1:  # the compressed kernels take three axes at most
+        x = builder.reshape(x, 0, -1, weight.shape[1])
+    if padding := _padding(weight):
+        before, after = builder.constant([0, 0, 0]), builder.constant([0, 0, padding])
+        x = builder.op("Pad", x, before, after, pad_mode="constant")
+    y = builder.matmul(x, _matrix(lowering, weight), transpose_b=True, name=node.module)
+    if "bias" in node.weights:
+        y = builder.op("Add", y, lowering.floats(node.weights["bias"], rank=3))
+    return builder.reshape(y, 0, -1, *node.shape) if len(source.shape) > 1 else y
+
+
+def embedding(lowering: Lowering, node: Node) -> Value:
+    builder, weight, ids = lowering.builder, node.weight, lowering.value(node.inputs[0])
+    if not isinstance(weight, QuantizedWeight):
+        return lowering.rows(weight, ids)
+    rows = builder.gather(_matrix(lowering, weight), ids)
+    return builder.slice(rows, 2, 0, node.size) if _padding(weight) else rows
+
+
+def _padding(weight: Weight) -> int:
+    return stored_columns(weight) - weight.shape[1] if isinstance(weight, QuantizedWeight) else 0
+
+
+def _matrix(lowering: Lowering, weight: Weight) -> Value:
+    if not isinstance(weight, QuantizedWeight):
+        return lowering.floats(weight)
+    builder, (integers, scales) = lowering.builder, lowering.files.regions(weight)
+    columns, groups = stored_columns(weight), scales.shape[1]
+    leading = (weight.rows, groups) if groups > 1 else (weight.rows,)
+    values = builder.convert(builder.stored(integers, (*leading, columns // groups), f"i{weight.bits}"), "f16")
+    values = builder.op("Multiply", values, builder.stored(scales, (*leading, 1)))
+    return builder.convert(builder.reshape(values, weight.rows, columns) if groups > 1 else values, "f32")

@@ -1,0 +1,68 @@
+"""The static graphs: the cache comes in, and the step's new keys and values go out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llmc.compiler.ir import Node, Stage
+from llmc.shapes import Shape
+from llmc.targets.openvino.attention import probabilities
+from llmc.targets.openvino.builder import IrBuilder, Value
+from llmc.targets.openvino.lowering import Lowering
+from llmc.targets.weight_files import WeightFiles
+
+
+def static_graph(stage: Stage, shape: Shape, masked_score: float, builder: IrBuilder, files: WeightFiles) -> None:
+    width = stage.graph.input.shape
+    x = builder.input(*(("hidden", "f32") if width else ("ids", "i32")), (shape.tokens, *width))
+    lowering = Lowering(builder, files, _ReturnedCache(builder, shape, masked_score))
+    y = builder.reshape(lowering.run(stage.graph, builder.unsqueeze(x, 0)), shape.tokens, stage.graph.output.size)
+    # Tensors need distinct names, so the engine presents `hidden_out` as `hidden`.
+    builder.output("logits" if stage.role == "head" else "hidden_out", y)
+
+
+@dataclass(frozen=True)
+class _ReturnedCache:
+    builder: IrBuilder
+    shape: Shape
+    masked_score: float
+
+    def positions(self) -> Value:
+        return self.builder.unsqueeze(self.builder.input("positions", "i32", [self.shape.tokens]), 0)
+
+    def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
+        """The cache and the step are multiplied apart and their scores joined, so the cache is never copied.
+
+        Query heads that share a key head are stacked along the token axis, so it is never repeated either.
+        """
+        builder, tokens, cache = self.builder, self.shape.tokens, self.shape.cache
+        heads, shared_heads = node.shape[0], node.inputs[1].shape[0]
+        past_key, past_value = self._exchange(node, "key", key), self._exchange(node, "value", value)
+
+        def stacked(x: Value) -> Value:
+            return builder.reshape(x, 1, shared_heads, heads // shared_heads * tokens, -1)
+
+        def unstacked(x: Value) -> Value:
+            return builder.reshape(x, 1, heads, tokens, -1)
+
+        # Scaling the query, not the product, keeps the product inside float16's range.
+        query = stacked(builder.op("Multiply", query, builder.scalar(node.attrs["scale"])))
+        scores = builder.concat([builder.matmul(query, keys, transpose_b=True) for keys in (past_key, key)], 3)
+        shares = stacked(probabilities(builder, node, unstacked(scores), self._mask(node.attrs["window"])))
+        on_past, on_step = builder.split(shares, 3, [cache, tokens])
+        return unstacked(builder.op("Add", builder.matmul(on_past, past_value), builder.matmul(on_step, value)))
+
+    def _exchange(self, node: Node, role: str, new: Value) -> Value:
+        builder, slot = self.builder, node.attrs["slot"]
+        heads, size = node.inputs[1 if role == "key" else 2].shape
+        # A layer of its own carries the name: `new` may be another layer's output too.
+        shape = builder.constant([1, heads, self.shape.tokens, size])
+        name = f"new_{role}_{slot}"
+        builder.output(name, builder.op("Reshape", new, shape, name=name, special_zero=False))
+        return builder.input(f"past_{role}_{slot}", "f32", (1, heads, self.shape.cache, size))
+
+    def _mask(self, window: int) -> Value:
+        builder, shape = self.builder, (self.shape.tokens, self.shape.cache + self.shape.tokens)
+        visible = builder.unsqueeze(builder.input(f"mask_{window}" if window else "mask", "f32", shape), 0, 1)
+        hidden = builder.op("Subtract", builder.scalar(1), visible)
+        return builder.op("Multiply", hidden, builder.scalar(self.masked_score))
