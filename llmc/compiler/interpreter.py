@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -26,9 +26,11 @@ class Batch:
         held: Mapping[Weight, Tensor] | None = None,
         device: torch.device | str = "cpu",
         start: int = 0,
+        substitutes: Mapping[Weight, Weight] | None = None,
     ) -> None:
         self.lengths = lengths
         self.held = held or {}
+        self.substitutes = substitutes or {}  # tables to look up in place of others
         self.device = device
         self.positions = torch.cat([torch.arange(start, start + length) for length in lengths])
 
@@ -38,7 +40,7 @@ class Batch:
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         if weight in self.held:
             return self.held[weight][rows.to(self.device)]
-        rows = rows.cpu()
+        weight, rows = self.substitutes.get(weight, weight), rows.cpu()
         found = torch.empty(len(rows), *weight.shape[1:])
         tile_of = rows // weight.tile_rows
         for tile in tile_of.unique().tolist():
@@ -55,10 +57,8 @@ class Batch:
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def evaluate(
-    targets: Sequence[Node], known: Mapping[Node, Tensor], batch: Batch, observe: Observer | None = None
-) -> list[Tensor]:
-    """Computes `targets` from the `known` values, and no more. `observe` sees each result, and may replace it."""
+def nodes_needed(targets: Sequence[Node], known: Container[Node]) -> list[Node]:
+    """In running order."""
     needed: dict[Node, None] = {}
     pending = [(node, False) for node in reversed(targets)]
     while pending:
@@ -68,7 +68,14 @@ def evaluate(
         elif node not in needed and node not in known:
             pending.append((node, True))
             pending.extend((item, False) for item in reversed(node.inputs))
+    return list(needed)
 
+
+def evaluate(
+    targets: Sequence[Node], known: Mapping[Node, Tensor], batch: Batch, observe: Observer | None = None
+) -> list[Tensor]:
+    """Computes `targets` from the `known` values, and no more. `observe` sees each result, and may replace it."""
+    needed = nodes_needed(targets, known)
     readers = Counter([*targets, *(item for node in needed for item in node.inputs)])
     values = dict(known)
     for node in needed:

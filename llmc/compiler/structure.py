@@ -61,7 +61,8 @@ def head_of(graph: Graph) -> Node:
     return heavy[-1]
 
 
-def split_sections(graph: Graph) -> Sections:
+def section_ends(graph: Graph) -> list[Node]:
+    """The last node of the embedding, of each layer, and of what comes before the head."""
     head = head_of(graph)
     cuts = cut_points(graph)
     order = {node: number for number, node in enumerate(graph)}
@@ -74,12 +75,13 @@ def split_sections(graph: Graph) -> Sections:
     ends = [node for node in cuts if last_of_layer.get(node.layer) is node]
     if not ends or ends[-1] is not layered[-1]:
         ends.append(next(node for node in cuts if order[node] >= order[layered[-1]]))
-    return Sections(
-        embedding=Graph(before[-1]),
-        layers=tuple(graph.between(start, end) for start, end in pairwise([before[-1], *ends])),
-        final=graph.between(ends[-1], head.inputs[0]),
-        head=graph.between(head.inputs[0], graph.output),
-    )
+    return [before[-1], *ends, head.inputs[0]]
+
+
+def split_sections(graph: Graph) -> Sections:
+    ends = section_ends(graph)
+    *layers, final, head = (graph.between(start, end) for start, end in pairwise([*ends, graph.output]))
+    return Sections(Graph(ends[0]), tuple(layers), final, head)
 
 
 def slice_head(head: Graph, start: int, stop: int) -> Graph:

@@ -1,0 +1,136 @@
+"""The calibration set, and the ways in which a pass can look at what it does to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.cache import WorkCache, digest
+from llmc.compiler.calibration.stream import BatchObserver, Stream, linear_groups
+from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.memory import release_memory
+from llmc.compiler.progress import Progress
+from llmc.compiler.structure import head_of, slice_head
+from llmc.compiler.weights import Weight
+
+BATCH_TOKENS = 1024
+HEAD_TILE_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class ChannelStatistics:
+    """Over all calibration tokens. Each has the node's per-token shape."""
+
+    minimum: Tensor
+    maximum: Tensor
+    mean: Tensor
+    mean_square: Tensor
+
+
+@dataclass(frozen=True)
+class Calibration:
+    sequences: Sequence[Sequence[int]]
+    cache: WorkCache
+    progress: Progress
+    device: str = "cpu"
+    spill: bool = True  # keep activations on disk. It changes no result.
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.sequences))
+
+    @property
+    def window(self) -> int:
+        return max(map(len, self.sequences))
+
+    @cached_property
+    def key(self) -> str:
+        return digest([list(sequence) for sequence in self.sequences], torch.device(self.device).type)
+
+    @cached_property
+    def batches(self) -> list[list[Sequence[int]]]:
+        batches: list[list[Sequence[int]]] = []
+        for sequence in self.sequences:
+            if not batches or sum(map(len, batches[-1])) + len(sequence) > BATCH_TOKENS:
+                batches.append([])
+            batches[-1].append(sequence)
+        return batches
+
+    def limited(self, tokens: int) -> Calibration:
+        """About that many tokens, in whole sequences taken evenly from the set."""
+        count = len(self.sequences)
+        kept = max(1, min(count, round(count * tokens / self.tokens)))
+        return replace(self, sequences=[self.sequences[index * count // kept] for index in range(kept)])
+
+    @contextmanager
+    def stream(self, graph: Graph, substitutes: Mapping[Weight, Weight] | None = None) -> Iterator[Stream]:
+        """The set at the input of a whole model's graph."""
+        with self.cache.scratch() as folder:
+            lengths = [[len(sequence) for sequence in batch] for batch in self.batches]
+            stream = Stream(graph, lengths, self.device, folder if self.spill else None, substitutes)
+            ids = (torch.tensor([token for sequence in batch for token in sequence]) for batch in self.batches)
+            stream.start_at(graph.input, ids)
+            try:
+                yield stream
+            finally:
+                stream.values.clear()
+                release_memory()
+
+    def observe(self, graph: Graph, observer: BatchObserver, title: str, head: bool = True) -> None:
+        """Calls `observer(node, value, batch)` on every result. What it returns, if anything, replaces the value.
+
+        The head's nodes come in slices of the vocabulary, because a batch's logits can take gigabytes.
+        """
+        last = head_of(graph)
+        inputs = [group[0].inputs[0] for group in linear_groups(graph)]
+        with self.stream(graph) as stream, self.progress.task(title, len(inputs) + head) as advance:
+            for node in inputs:
+                stream.advance(node, observe=observer)
+                advance(1)
+            if head:
+                _observe_head(stream, last, observer)
+                advance(1)
+
+    def statistics(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, ChannelStatistics]:
+        """For nodes up to the head's input."""
+        parts: dict[Node, Tensor | None] = dict.fromkeys(nodes)
+
+        def gather(node: Node, value: Tensor, _batch: Batch) -> None:
+            if node in parts:
+                new = torch.stack([value.amin(0), value.amax(0), value.sum(0), value.square().sum(0)]).cpu().double()
+                if (old := parts[node]) is not None:
+                    new = torch.stack([old[0].minimum(new[0]), old[1].maximum(new[1]), *(old[2:] + new[2:])])
+                parts[node] = new
+
+        self.observe(graph, gather, "Measuring activations", head=False)
+        statistics = {}
+        for node, part in parts.items():
+            if part is None:
+                raise ValueError(f"{node} has no statistics: it is not in the graph, or not before the head")
+            statistics[node] = ChannelStatistics(*part[:2].float(), *(part[2:] / self.tokens).float())
+        return statistics
+
+
+@torch.no_grad()
+def _observe_head(stream: Stream, last: Node, observer: BatchObserver) -> None:
+    source, output = last.inputs[0], stream.graph.output
+    head = stream.graph.between(source, output)
+    for rows in last.weight.tiles(max(HEAD_TILE_ROWS, last.weight.tile_rows)):
+        part = slice_head(head, *rows)
+        originals = dict(zip(nodes_needed([part.output], [part.input]), nodes_needed([output], [source]), strict=True))
+        held = {weight: weight.read().to(stream.device) for weight in part.weights}
+        for lengths, x in zip(stream.lengths, stream.read(source), strict=True):
+            batch = Batch(lengths, held, stream.device)
+            evaluate([part.output], {part.input: x}, batch, partial(_relay, observer, originals, batch))
+
+
+def _relay(
+    observer: BatchObserver, originals: Mapping[Node, Node], batch: Batch, node: Node, value: Tensor
+) -> Tensor | None:
+    return observer(originals[node], value, batch)

@@ -1,0 +1,47 @@
+"""One value of a graph, for every batch of the calibration set."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+class Store:
+    """Holds its batches in memory, or, given a folder, in a file that goes when the store does."""
+
+    def __init__(self, spill_folder: Path | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=spill_folder, buffering=0) if spill_folder else None  # noqa: SIM115
+        self._held: list[Tensor] = []
+        self._places: list[tuple[int, torch.Size, torch.dtype]] = []
+
+    def append(self, value: Tensor) -> None:
+        value = value.detach().cpu().contiguous()
+        if self._file is None:
+            self._held.append(value)
+        else:
+            self._places.append((self._file.seek(0, 2), value.shape, value.dtype))
+            value.numpy().tofile(self._file)
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._places)
+
+    def __getitem__(self, index: int) -> Tensor:
+        """The caller must not write into the result."""
+        if self._file is None:
+            return self._held[index]
+        offset, shape, dtype = self._places[index]
+        value = torch.empty(shape, dtype=dtype)
+        self._file.seek(offset)
+        self._file.readinto(value.numpy().data.cast("B"))
+        return value
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            self._file.close()

@@ -1,0 +1,85 @@
+"""The calibration set, part of the way through a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.calibration.store import Store
+from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.weights import Weight
+
+BatchObserver = Callable[[Node, Tensor, Batch], Tensor | None]
+
+
+def linear_groups(graph: Graph) -> list[list[Node]]:
+    """The linear nodes, grouped by the value that they read, in running order."""
+    groups: dict[Node, list[Node]] = {}
+    for node in graph.find("linear"):
+        groups.setdefault(node.inputs[0], []).append(node)
+    return list(groups.values())
+
+
+class Stream:
+    """Keeps each value that a later node still needs. `substitutes` are read in place of the graph's own weights."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        lengths: Sequence[Sequence[int]],
+        device: str,
+        spill_folder: Path | None,
+        substitutes: Mapping[Weight, Weight] | None = None,
+    ) -> None:
+        self.graph = graph
+        self.lengths = lengths  # of each batch's sequences
+        self.device = device
+        self.substitutes = {} if substitutes is None else substitutes
+        self.values: dict[Node, Store] = {}
+        self._spill_folder = spill_folder
+        self._computed: set[Node] = set()
+
+    def start_at(self, node: Node, batches: Iterator[Tensor]) -> None:
+        """Sets the value of a node that everything later depends on alone."""
+        self.values = {node: Store(self._spill_folder)}
+        self._computed = set(nodes_needed([node], ()))
+        for value in batches:
+            self.values[node].append(value)
+
+    def read(self, node: Node) -> Iterator[Tensor]:
+        return (value.to(self.device) for value in self.values[node])
+
+    def advance(self, *targets: Node, observe: BatchObserver | None = None) -> None:
+        """Computes `targets` for every batch, holding only the weights on the way to them."""
+        needed = nodes_needed(targets, self.values)
+        if not needed:
+            return
+        self._computed.update(needed)
+        live = [
+            node
+            for node in (*self.values, *needed)
+            if node in targets or not (node.is_table or self._computed.issuperset(self.graph.users[node]))
+        ]
+        fresh = {node: Store(self._spill_folder) for node in live if node not in self.values}
+        read = {item for node in needed for item in node.inputs} & self.values.keys()
+        matrices = dict.fromkeys(
+            weight for node in needed if node.op != "embedding" for weight in node.weights.values()
+        )
+        held = {weight: self.substitutes.get(weight, weight).read().to(self.device) for weight in matrices}
+        with torch.no_grad():
+            for index, lengths in enumerate(self.lengths):
+                batch = Batch(lengths, held, self.device, substitutes=self.substitutes)
+                known = {node: self.values[node][index].to(self.device) for node in read}
+                observer = partial(_observe, observe, batch) if observe else None
+                for store, value in zip(fresh.values(), evaluate(list(fresh), known, batch, observer), strict=True):
+                    store.append(value)
+        self.values = {node: fresh[node] if node in fresh else self.values[node] for node in live}
+
+
+def _observe(observe: BatchObserver, batch: Batch, node: Node, value: Tensor) -> Tensor | None:
+    return observe(node, value, batch)

@@ -1,0 +1,177 @@
+"""Orthogonal rotations folded into the weights. They spread outliers, which rounding handles badly, over all channels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.ir import Graph, Node, Program
+from llmc.compiler.pipeline import Context, Pass
+from llmc.compiler.structure import head_of
+from llmc.compiler.weights import ComputedWeight, MappedWeight, QuantizedWeight, Weight
+
+_COLUMNS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Rotate(Pass):
+    """Rotates the residual stream and each value head, wherever the graph's structure makes that exact.
+
+    linear(rms_norm(x, g), W)  ->  linear(rms_norm(x R), W diag(g) R)
+
+    A tied head stays tied: one width-by-width matrix after the final norm takes the place of its weight.
+    """
+
+    def run(self, program: Program, context: Context) -> Program:
+        graph, heads = _rotate_value_heads(program.graph)
+        stream = _residual_stream(graph)
+        context.findings["rotation"] = {"residual": stream is not None, "value_heads": heads}
+        return Program.of(_rotate_residual(graph, stream) if stream else graph)
+
+
+@cache
+def _signs(width: int) -> Tensor:
+    return torch.randint(0, 2, (width,), generator=torch.Generator().manual_seed(width)) * 2.0 - 1
+
+
+def rotated(x: Tensor) -> Tensor:
+    """`x @ R`. R is random signs, then the Hartley transform: as flat as Hadamard's, and there for any width."""
+    spectrum = torch.fft.fft(x * _signs(x.shape[-1]), norm="ortho")
+    return spectrum.real - spectrum.imag
+
+
+def residual_rotation(width: int) -> Tensor:
+    return rotated(torch.eye(width))
+
+
+def _reading(rows: Tensor, *gain: Tensor, size: int | None = None) -> Tensor:
+    """For a matrix that reads rotated vectors, `size` channels each, in place of `gain` times the plain ones."""
+    rows = rows * gain[0] if gain else rows
+    return rotated(rows.reshape(len(rows), -1, size or rows.shape[-1]))
+
+
+def _writing(matrix: Tensor, size: int | None = None) -> Tensor:
+    """For a matrix, or a bias, whose outputs are to be rotated."""
+    matrix = matrix.reshape(len(matrix), -1)
+    result = torch.empty_like(matrix)
+    for start in range(0, matrix.shape[1], _COLUMNS_AT_ONCE):
+        columns = slice(start, start + _COLUMNS_AT_ONCE)
+        result[:, columns] = _reading(matrix[:, columns].T, size=size).flatten(1).T
+    return result
+
+
+def _gain_between_rotations(gain: Tensor) -> Tensor:
+    return _writing(rotated(torch.diag(gain)))
+
+
+def _with_rotated_outputs(node: Node, function: Callable[[Tensor], Tensor]) -> Node:
+    return node.with_weights(**{role: ComputedWeight(function, weight) for role, weight in node.weights.items()})
+
+
+def _is_float_linear(node: Node) -> bool:
+    return node.op == "linear" and not isinstance(node.weight, QuantizedWeight)
+
+
+def _rotate_value_heads(graph: Graph) -> tuple[Graph, int]:
+    """Attention only averages values, so a rotation passes from the linear before it to the linear after it."""
+
+    def only_user(node: Node) -> Node | None:
+        return graph.users[node][0] if len(graph.users[node]) == 1 else None
+
+    writers, readers = {}, {}
+    for node in graph.find("attention"):
+        value, flat = node.inputs[2], only_user(node)
+        if value.op != "reshape" or only_user(value) is not node or value in node.inputs[:2]:
+            continue
+        writer, reader = value.inputs[0], only_user(flat) if flat and flat.shape == (node.size,) else None
+        if reader and _is_float_linear(reader) and _is_float_linear(writer) and len(writer.shape) == 1:  # noqa: SIM102
+            if only_user(writer) is value:
+                writers[writer] = readers[reader] = value.shape[1]
+
+    def rotate(original: Node, node: Node) -> Node:
+        if original in writers:
+            node = _with_rotated_outputs(node, partial(_writing, size=writers[original]))
+        if original in readers:
+            node = node.with_weights(weight=MappedWeight(partial(_reading, size=readers[original]), node.weight))
+        return node
+
+    return graph.rebuild(rotate), len(writers)
+
+
+def _residual_stream(graph: Graph) -> set[Node] | None:
+    """The values that would be rotated, or None if anything but sums, scalings, RMS norms and linears touches them."""
+    stream: set[Node] = set()
+    pending = graph.find("embedding")[:1]
+    while pending:
+        node = pending.pop()
+        if node in stream:
+            continue
+        stream.add(node)
+        if len(node.shape) != 1 or node.size == 1 or node is graph.output:
+            return None
+        if any(isinstance(weight, QuantizedWeight) for weight in node.weights.values()):
+            return None
+        if node.op in ("add", "sub"):
+            pending += node.inputs
+        elif (scaled := _scaled_operand(node)) is not None:
+            pending.append(scaled)
+        elif node.op not in ("embedding", "linear", "position", "constant"):
+            return None
+        for user in graph.users[node]:
+            if user.op in ("add", "sub") or _scaled_operand(user) is node:
+                pending.append(user)
+            elif not (_is_float_linear(user) or (user.op == "rms_norm" and _feeds_only_linears(graph, user))):
+                return None
+    return stream
+
+
+def _scaled_operand(node: Node) -> Node | None:
+    if node.op in ("mul", "div") and node.inputs[1].op == "constant" and node.inputs[1].size == 1:
+        return node.inputs[0]
+    if node.op == "mul" and node.inputs[0].op == "constant" and node.inputs[0].size == 1:
+        return node.inputs[1]
+    return None
+
+
+def _feeds_only_linears(graph: Graph, node: Node) -> bool:
+    return all(
+        _is_float_linear(user) or (_scaled_operand(user) is node and _feeds_only_linears(graph, user))
+        for user in graph.users[node]
+    )
+
+
+def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:
+    head = head_of(graph)
+    tables = {
+        node.weight: MappedWeight(_reading, node.weight) for node in stream if node.op in ("embedding", "position")
+    }
+    gains: dict[Node, tuple[Weight, ...]] = dict.fromkeys(stream, ())  # what each rotated value's readers must absorb
+
+    def rotate(original: Node, node: Node) -> Node:
+        source = _scaled_operand(original) or next(iter(original.inputs), None)
+        if original.op == "linear" and source in gains:
+            if original is head and node.weight in tables:
+                return _tied_head(node, tables[node.weight], gains[source])
+            node = node.with_weights(weight=MappedWeight(_reading, node.weight, whole=gains[source]))
+        elif original.op == "rms_norm" and source in stream:
+            gains[original] = tuple(node.weights.values())
+            return node.with_weights(weight=None)
+        elif source in gains and original not in stream:
+            gains[original] = gains[source]
+        if original in stream and original.op in ("embedding", "position"):
+            return node.with_weights(weight=tables[node.weight])
+        return _with_rotated_outputs(node, _writing) if original in stream else node
+
+    return graph.rebuild(rotate)
+
+
+def _tied_head(head: Node, table: Weight, gain: tuple[Weight, ...]) -> Node:
+    x = head.inputs[0]
+    if gain:
+        matrix = ComputedWeight(_gain_between_rotations, *gain, shape=(x.size, x.size))
+        x = Node("linear", (x,), weights={"weight": matrix}, module=f"{x.module}.rotated_gain".lstrip("."))
+    return head.replace(inputs=(x,)).with_weights(weight=table)
