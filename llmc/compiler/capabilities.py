@@ -18,6 +18,7 @@ class Capabilities:
     float_bits: tuple[int, ...] = (16, 32)  # the float widths that a matrix may be stored in
     signed_scales: bool = True
     bfloat16_scales: bool = False  # scales must be exact in bfloat16
+    stepped_scales: bool = False  # the group scales of a row must be whole sixteenths of its largest
     short_groups: bool = True  # a row's last group may be shorter than the others
     static_activations: bool = False  # needs `Node.range` on every node
     max_file_bytes: int | None = None  # of one stage's weights
@@ -37,6 +38,7 @@ def common(all_of: Sequence[Capabilities]) -> Capabilities:
         float_bits=tuple(bits for bits in first.float_bits if all(bits in item.float_bits for item in all_of)),
         signed_scales=all(item.signed_scales for item in all_of),
         bfloat16_scales=any(item.bfloat16_scales for item in all_of),
+        stepped_scales=any(item.stepped_scales for item in all_of),
         short_groups=all(item.short_groups for item in all_of),
         static_activations=any(item.static_activations for item in all_of),
         max_file_bytes=min(limits, default=None),

@@ -25,6 +25,7 @@ class Grid:
     group_size: int | None  # None is one scale a row. The last group of a row may be short.
     signed_scales: bool = True  # a negative scale puts a group's largest value on the grid's longer side
     bfloat16_scales: bool = False  # exact in bfloat16 as well
+    stepped_scales: bool = False  # a row's scales are whole sixteenths of its largest: see `stepped`
 
     @property
     def lowest(self) -> int:
@@ -54,6 +55,20 @@ class Grid:
         smallest = _SMALLEST_SCALE / 8 if self.bfloat16_scales else _SMALLEST_SCALE / 1024
         magnitude = scales.abs().clamp_(min=smallest).to(torch.bfloat16 if self.bfloat16_scales else torch.float16)
         return magnitude.half().float().copysign_(scales)
+
+    def stepped(self, scales: Tensor) -> Tensor:
+        """A quantizer's last word on its storable scales [rows, groups]: the nearest that the grid allows in one row.
+
+        Integer hardware holds a group's scale as a 4-bit multiple of one float for the row.
+        """
+        if not self.stepped_scales:
+            return scales
+        largest = scales.amax(-1, keepdim=True)
+        # The step has 4 bits fewer than the format, so that each of its multiples is still exact.
+        digits = 4 if self.bfloat16_scales else 7
+        unit = torch.ldexp(torch.ones_like(largest), torch.frexp(largest / 16).exponent - digits).clamp_(min=2.0**-24)
+        step = (largest / 16 / unit).round_().clamp_(min=1) * unit
+        return (scales / step).round_().clamp_(1, 16).masked_fill_(scales == largest, 16) * step
 
     def covering_scales(self, groups: Tensor) -> Tensor:
         """Scales that put each group's extreme on the end of the grid."""
@@ -116,6 +131,7 @@ class RoundedWeight(QuantizedWeight):
         scales = self.grid.storable(self.grid.covering_scales(groups))
         if scales.isinf().any():
             raise UnsupportedError(f"{self.name} holds values too large for 16-bit scales. Export with -p FP32.")
+        scales = self.grid.stepped(scales)
         integers = self.grid.round(groups, scales).to(torch.int8)
         return QuantizedTile(integers.flatten(1)[:, : self.shape[1]], scales)
 

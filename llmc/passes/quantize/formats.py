@@ -89,7 +89,8 @@ def choose_format(node: Node, bits: int, group_size: GroupSize, capabilities: Ca
             size = grouped[0] if grouped else min(size for size in sizes if size)
     else:
         size = None if group_size == "channel" else group_size
-    grid = Grid(4 if bits == 4 else 8, size, capabilities.signed_scales and bits == 4, capabilities.bfloat16_scales)
+    signed, stepped = capabilities.signed_scales and bits == 4, capabilities.stepped_scales and size is not None
+    grid = Grid(4 if bits == 4 else 8, size, signed, capabilities.bfloat16_scales, stepped)
     _check_grid(grid, node, capabilities)
     return grid
 
@@ -108,8 +109,9 @@ def _check_grid(grid: Grid, node: Node, capabilities: Capabilities) -> None:
             f"Set --group-size, or an override for the module, to a divisor out of: {choices}."
         )
     negative = grid.signed_scales and grid.bits == 4 and not capabilities.signed_scales
-    if negative or (capabilities.bfloat16_scales and not grid.bfloat16_scales):
+    unstepped = capabilities.stepped_scales and grid.group_size and not grid.stepped_scales
+    if negative or unstepped or (capabilities.bfloat16_scales and not grid.bfloat16_scales):
         raise UnsupportedError(
             f"A pass quantized {node.where} with scales that a chosen target cannot hold. "
-            "Build its Grid with `signed_scales` and `bfloat16_scales` from `context.capabilities`."
+            "Build its Grid with `signed_scales`, `bfloat16_scales` and `stepped_scales` from `context.capabilities`."
         )
