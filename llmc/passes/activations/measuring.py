@@ -1,43 +1,67 @@
-"""Measures every node of the whole model on calibration data, once: the figures are kept in the work cache."""
+"""Measures the whole model on calibration data, once: the figures are kept in the work cache."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from llmc.compiler.cache import digest
+from llmc.compiler.calibration import Calibration
 from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import crop_positions
 
-_KIND, _FILE = "activations", "figures.json"
+_KIND, _FILE = "activation-figures", "figures.json"
+_OPENINGS, _OPENING_TOKENS = 32, 8
+_EXTREME_TOKENS = 4
 
 
-class Meter(Protocol):
+class Meter(ABC):
+    title: ClassVar[str]
+    needs_head: ClassVar[bool] = False
+    settings: Any = None  # what else its figures depend on
+
+    @abstractmethod
     def __call__(self, node: Node, value: Tensor, batch: Batch) -> None: ...
 
+    @abstractmethod
     def figures(self, node: Node) -> Any:
         """JSON-able."""
 
 
-def measure(
-    graph: Graph, context: Context, tokens: int, make_meter: Callable[[Graph], Meter], title: str
-) -> dict[Node, Any]:
-    calibration = context.calibration.limited(tokens)
+def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[Node, Any]:
+    """Each node's figures, from about `tokens` tokens of whole sequences, and from many short openings."""
+    calibration = context.calibration
     # Other shapes only lengthen the position tables, which must not change the key.
-    cropped = graph.rewrite(crop_positions(max(map(len, calibration.sequences))))
-    key = digest(title, cropped.key, calibration.key, package_identity("passes/activations", "compiler/ir"))
+    cropped = graph.rewrite(crop_positions(calibration.window))
+    code = package_identity("passes/activations", "compiler/ir")
+    key = digest(meter.title, meter.settings, tokens, cropped.key, calibration.key, code)
     if folder := context.cache.get(_KIND, key):
         figures = json.loads((folder / _FILE).read_text())
     else:
-        meter = make_meter(graph)
-        calibration.observe(graph, meter, title)
+        sequences = [*calibration.limited(tokens).sequences, *_openings(graph, calibration)]
+        replace(calibration, sequences=sequences).observe(graph, meter, meter.title, head=meter.needs_head)
         figures = [meter.figures(node) for node in graph]
-        with context.cache.put(_KIND, key, title) as folder:
+        with context.cache.put(_KIND, key, meter.title) as folder:
             (folder / _FILE).write_text(json.dumps(figures))
     return dict(zip(graph, figures, strict=True))
+
+
+def _openings(graph: Graph, calibration: Calibration) -> list[list[int]]:
+    """The largest values come at a sequence's first token, and depend on which token that is. Calibration sequences
+    are few and often start alike, so these start in many ways: as they do, in mid-text, and with extreme tokens."""
+    text = [token for sequence in calibration.sequences for token in sequence]
+    size = min(_OPENING_TOKENS, calibration.window)
+    pieces = [text[start : start + size] for start in range(0, len(text), -(-len(text) // _OPENINGS))]
+    starts = list({sequence[0]: list(sequence[:size]) for sequence in calibration.sequences}.values())[:_OPENINGS]
+    table = graph.find("embedding")[0].weight
+    peaks = torch.cat([table.read_rows(start, stop).abs().amax(1) for start, stop in table.tiles()])
+    extremes = peaks.argsort(descending=True, stable=True)[:_EXTREME_TOKENS].tolist()
+    return [*starts, *pieces, *([token, *pieces[-1][1:]] for token in extremes)]

@@ -17,7 +17,7 @@ from llmc.compiler.ir import ActivationRange, Graph, Node, Program
 from llmc.compiler.ir.ops import attention_scores, visible
 from llmc.compiler.pipeline import Context, Pass
 from llmc.errors import UnsupportedError
-from llmc.passes.activations.measuring import measure
+from llmc.passes.activations.measuring import Meter, measure
 
 _WIDTHS = (8, 16)
 _LISTED = 20
@@ -32,14 +32,14 @@ class ObserveRanges(Pass):
     so that one huge token cannot hide what its range does to all the others.
     """
 
-    tokens: int = 4096
+    tokens: int = 3072
 
     def run(self, program: Program, context: Context) -> Program:
         graph = program.graph
         if context.planning:
             ranges = {node: _range(node, -1.0, 1.0, 0.25, [-1.0, 1.0]) for node in graph}
         else:
-            figures = measure(graph, context, self.tokens, _RangeMeter, "Measuring activation ranges")
+            figures = measure(graph, context, self.tokens, _RangeMeter(graph))
             ranges = {node: _range(node, *figures[node]) for node in graph}
             context.findings["activations"] = _worst(ranges)
         return Program.of(graph.rebuild(lambda original, node: node.replace(range=ranges[original])))
@@ -85,7 +85,10 @@ class _Extent:
         self.low, self.high = min(self.low, low), max(self.high, high)
 
 
-class _RangeMeter:
+class _RangeMeter(Meter):
+    title = "Measuring activation ranges"
+    needs_head = True
+
     def __init__(self, graph: Graph) -> None:
         self._values: dict[Node, _Extent] = defaultdict(_Extent)
         self._scores: dict[Node, _Extent] = defaultdict(_Extent)

@@ -1,0 +1,123 @@
+"""Gives every channel of the keys and values the same range, so that one 8-bit grid serves them all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.interpreter import Batch
+from llmc.compiler.ir import Graph, Node, Program
+from llmc.compiler.pipeline import Context, Pass
+from llmc.compiler.weights import ArrayWeight
+from llmc.passes.activations.measuring import Meter, measure
+
+_SHORTEST_HORIZON = 4096  # caches up to this size share one measurement
+_ANGLES = 24
+_NARROWEST = 0.25  # of the median channel's range: a channel that was quiet in calibration may not stay so
+
+
+@dataclass(frozen=True)
+class BalanceCache(Pass):
+    """Centres and scales each channel of keys and values to -1..1, and makes up for it around the attention.
+
+    attention(q, k, v)  ->  attention(q * s, (k - c) / s, (v - m) / t) * t + m
+
+    Moving every key by `c` moves all of a query's scores alike, which softmax ignores; the weights sum to one, which
+    brings `m` through. Keys are not centred under a soft cap. `positions` is the largest cache.
+    """
+
+    positions: int
+    tokens: int = 2048
+
+    def run(self, program: Program, context: Context) -> Program:
+        graph = program.graph
+        meter = _ChannelMeter(graph, max(_SHORTEST_HORIZON, 1 << (self.positions - 1).bit_length()))
+        figures = {} if context.planning else measure(graph, context, self.tokens, meter)
+
+        def extents(node: Node) -> Tensor:
+            if context.planning or _turns_unseen(node):
+                return torch.stack([-torch.ones(node.shape), torch.ones(node.shape)])
+            return torch.tensor(figures[node])
+
+        def balance(original: Node, node: Node) -> Node | None:
+            return _balanced(node, *map(extents, original.inputs[1:])) if node.op == "attention" else None
+
+        return Program.of(graph.rebuild(balance))
+
+
+def _balanced(node: Node, key_extents: Tensor, value_extents: Tensor) -> Node:
+    query, key, value = node.inputs
+    key_centre, key_spread = _centre_and_spread(key_extents, centred=not node.attrs["softcap"])
+    value_centre, value_spread = _centre_and_spread(value_extents, centred=True)
+
+    def apply(op: str, x: Node, channels: Tensor) -> Node:
+        per_head = ArrayWeight(channels.repeat_interleave(x.shape[0] // len(channels), 0), "balance")
+        return node.beside(op, x, node.beside("constant", weights={"weight": per_head}))
+
+    inputs = (
+        apply("mul", query, key_spread * node.attrs["scale"]),
+        apply("mul", key if node.attrs["softcap"] else apply("sub", key, key_centre), 1 / key_spread),
+        apply("mul", apply("sub", value, value_centre), 1 / value_spread),
+    )
+    return apply("add", apply("mul", node.replace(inputs=inputs).with_attrs(scale=1.0), value_spread), value_centre)
+
+
+def _centre_and_spread(extents: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
+    extents = extents.nan_to_num(0, 0, 0)  # `ObserveRanges` reports those
+    centre = extents.mean(0) * centred
+    spread = (extents - centre).abs().amax(0)
+    # The second floor keeps the factors within what one 16-bit grid holds well.
+    return centre, spread.clamp(min=max(_NARROWEST * float(spread.median()), float(spread.max()) / 256) or 1.0)
+
+
+def _turns_unseen(node: Node) -> bool:
+    """Whether a rotation lies further back, so that later positions could take a channel beyond what was seen."""
+    pending = list(node.inputs)
+    while pending:
+        item = pending.pop()
+        if item.op in ("rope", "position"):
+            return True
+        if item.op != "linear":
+            pending.extend(item.inputs)
+    return False
+
+
+class _ChannelMeter(Meter):
+    title = "Measuring keys and values"
+
+    def __init__(self, graph: Graph, horizon: int) -> None:
+        self.settings = self._horizon = horizon
+        self._watched: dict[Node, list[Node]] = {}  # the value to look at -> the keys or values that it becomes
+        for node in {item for attention in graph.find("attention") for item in attention.inputs[1:]}:
+            self._watched.setdefault(node.inputs[0] if node.op == "rope" else node, []).append(node)
+        self._extents: dict[Node, Tensor] = {}
+
+    def __call__(self, node: Node, value: Tensor, batch: Batch) -> None:
+        for cached in self._watched.get(node, ()):
+            for part in _turned(cached, value, self._horizon) if cached.op == "rope" else [value]:
+                seen = torch.cat([part, self._extents.get(cached, part[:1])])
+                self._extents[cached] = torch.stack([seen.amin(0), seen.amax(0)])
+
+    def figures(self, node: Node) -> Any:
+        return self._extents[node].tolist() if node in self._extents else None
+
+
+def _turned(rope: Node, x: Tensor, horizon: int) -> Iterator[Tensor]:
+    """`x` at angles across all that `horizon` positions reach: a slow pair turns further than calibration shows."""
+    cos, sin = (rope.weights[role].read_rows(1, 2)[0].to(x.device) for role in ("cos", "sin"))
+    reach = (torch.atan2(sin, cos) * horizon).clamp(-2 * math.pi, 2 * math.pi)
+    pairs = len(reach)
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    if rope.attrs["interleaved"]:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    for step in range(_ANGLES + 1):
+        turn = torch.polar(torch.hypot(cos, sin), reach * step / _ANGLES)
+        turned = x.clone()
+        turned[..., first] = x[..., first] * turn.real - x[..., second] * turn.imag
+        turned[..., second] = x[..., second] * turn.real + x[..., first] * turn.imag
+        yield turned
