@@ -1,4 +1,4 @@
-"""From a checkpoint to each target's stages. Planning and the real export both take this path."""
+"""From the traced program to each target's stages. Planning and the real export both take this path."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from llmc.exporter.targets import check_support
 from llmc.inputs.options import ExportOptions
 from llmc.passes.fuse import Fuse
 from llmc.passes.quantize import Formats, Quantize, WeightRule
+from llmc.passes.rotate import Rotate
 from llmc.targets.base import Build, Target
 
 
@@ -21,28 +22,41 @@ class Lowered:
     program: Program
     build: Build
 
+    @property
+    def size(self) -> int:
+        return sum(job.size for job in self.build.jobs)
+
 
 @dataclass(frozen=True)
 class Compilation:
+    traced: Program
     float_program: Program  # just before quantization
     quantized: Program
     lowered: list[Lowered]
 
 
-def shared_passes(options: ExportOptions) -> list[Pass]:
+def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
     rules = tuple(WeightRule(pattern, item.bits, item.group_size) for pattern, item in options.overrides.items())
     formats = Formats(options.precision.weight_bits, options.group_size, rules)
-    return [Fuse(), Quantize(formats)]
+    calibrated = options.resolved_method == "gptq"
+    rotate = calibrated if options.rotate is None else options.rotate
+    return [Fuse(), *([Rotate()] if rotate else []), Quantize(formats, calibrated, spare_bytes)]
 
 
 def compile_program(
-    program: Program, options: ExportOptions, targets: Sequence[Target], custom: CustomPasses, context: Context
+    traced: Program,
+    options: ExportOptions,
+    targets: Sequence[Target],
+    custom: CustomPasses,
+    context: Context,
+    spare_bytes: int = 0,
 ) -> Compilation:
     dump = IrDump(options.dump_ir if options.dry_run or not context.planning else None)
-    dump.write("trace", program)
-    passes = custom.into_shared(shared_passes(options))
-    split = next(number for number, step in enumerate(passes) if step.name == "quantize")
-    float_program = run_passes(program, passes[:split], context, dump)
+    dump.write("trace", traced)
+    passes = custom.into_shared(shared_passes(options, spare_bytes))
+    split = next(number for number, step in enumerate(passes) if isinstance(step, Quantize))
+    float_program = run_passes(traced, passes[:split], context, dump)
+    check_support(float_program, targets)
     quantized = run_passes(float_program, passes[split:], context, dump)
     check_support(quantized, targets)
     lowered = []
@@ -50,4 +64,4 @@ def compile_program(
         own = replace(context, capabilities=target.capabilities())
         staged = run_passes(quantized, custom.into_target(target.passes()), own, dump.for_target(target.name))
         lowered.append(Lowered(target, staged, target.build(staged)))
-    return Compilation(float_program, quantized, lowered)
+    return Compilation(traced, float_program, quantized, lowered)

@@ -2,83 +2,115 @@
 
 from __future__ import annotations
 
+import errno
+import logging
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+from huggingface_hub import constants as hub
 
 from llmc.compiler.cache import WorkCache
-from llmc.compiler.capabilities import common
-from llmc.compiler.checkpoint import open_checkpoint
-from llmc.compiler.pipeline import Context
+from llmc.compiler.memory import release_memory
 from llmc.compiler.progress import Progress
-from llmc.compiler.trace import SourceNetwork, trace
-from llmc.exporter import record
-from llmc.exporter.compilation import compile_program
-from llmc.exporter.custom_passes import CustomPasses
-from llmc.exporter.destination import check_destination, draft_bundle
+from llmc.errors import InputError
+from llmc.exporter import record, sizing
+from llmc.exporter.compilation import Compilation, compile_program
+from llmc.exporter.destination import draft_bundle
 from llmc.exporter.jobs import run_jobs
 from llmc.exporter.monitor import Monitor
-from llmc.exporter.targets import open_targets
-from llmc.exporter.text_files import write_text_files
+from llmc.exporter.plan import Plan
+from llmc.exporter.planning import Preparation, prepare, trace_model
+from llmc.exporter.report import make_report, write_report
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.bundle import Bundle, write_manifest
-from llmc.runtime.manifest import Manifest, SourceModel
+from llmc.units import format_memory
+
+log = logging.getLogger("llmc")
 
 
 class Export:
+    """Use it in a `with` block, and call `plan`, `run`, or one and then the other."""
+
     def __init__(self, options: ExportOptions, progress: Progress | None = None) -> None:
         self.options = options
         self.monitor = Monitor(progress or Progress())
-        self._stack = ExitStack()
+        self._digests: dict[Path, Future[str]] = {}
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(self.monitor)
-        self.cache = self._stack.enter_context(WorkCache())
+        with ExitStack() as stack:
+            stack.enter_context(self.monitor)
+            self.cache = stack.enter_context(WorkCache())
+            self._text_folder = stack.enter_context(self.cache.scratch())
+            self._hashing = ThreadPoolExecutor(1)
+            stack.callback(self._hashing.shutdown, cancel_futures=True)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
+    def plan(self) -> Plan:
+        return self._prepared.plan
+
     def run(self) -> Bundle:
-        options = self.options
-        targets = open_targets(options)
-        checkpoint = open_checkpoint(options.model, options.revision, trust_remote_code=options.trust_remote_code)
-        output = options.output or Path(checkpoint.name.rpartition("/")[2] + "-llmc")
-        check_destination(output, options.force)
-        checkpoint.fetch_weights()
-        source = SourceNetwork(checkpoint, self.cache.file_digest, options.trust_remote_code)
-        traced = trace(source, max(shape.cache for shape in options.shapes), 512)
-        context = Context(common([target.capabilities() for target in targets]), self.cache, self.monitor)
-        custom = CustomPasses(options.passes)
-        compiled = compile_program(traced.program, options, targets, custom, context)
-        with draft_bundle(output, options.force) as folder:
-            write_text_files(checkpoint.folder, checkpoint.config, folder, options.trust_remote_code)
-            for item in compiled.lowered:
-                run_jobs(
-                    item.target.name, item.build.jobs, folder / item.target.name, options, 1, self.cache, self.monitor
-                )
-                item.target.finish(folder)
-            graph = compiled.quantized.graph
-            model = SourceModel(
-                checkpoint.name,
-                source.model_type,
-                checkpoint.revision,
-                {},
-                len(graph.layers),
-                graph.find("embedding")[0].size,
-                graph.output.size,
-                traced.parameters,
-            )
-            write_manifest(
-                folder,
-                Manifest(
-                    model,
-                    str(options.precision),
-                    [str(shape) for shape in options.shapes],
-                    {item.target.name: item.build.entry for item in compiled.lowered},
-                    record.resolved_recipe(options, checkpoint.name, custom.describe(), False, self.cache),
-                    record.versions(targets),
-                    record.file_entries(folder),
-                ),
-            )
-        return Bundle.open(output)
+        plan = self.plan()
+        plan.check_machine(self.cache.root, Path(hub.HF_HUB_CACHE))
+        prepared = self._with_weights(self._prepared)
+        try:
+            with draft_bundle(plan.output, self.options.force) as folder:
+                self._fill(folder, prepared)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise InputError("The disk filled up during the export. Free some space and run it again.") from error
+        if plan.max_memory and self.monitor.peak > plan.max_memory:
+            log.warning("The export took %s, more than planned and allowed.", format_memory(self.monitor.peak))
+        return Bundle.open(plan.output)
+
+    @cached_property
+    def _prepared(self) -> Preparation:
+        return prepare(self.options, self.cache, self.monitor, self._text_folder, self._file_digest)
+
+    def _file_digest(self, path: Path) -> str:
+        return self._start_hashing(path).result()
+
+    def _start_hashing(self, path: Path) -> Future[str]:
+        if path not in self._digests:
+            self._digests[path] = self._hashing.submit(self.cache.file_digest, path)
+        return self._digests[path]
+
+    def _with_weights(self, prepared: Preparation) -> Preparation:
+        checkpoint = prepared.model.checkpoint
+        if checkpoint.download_bytes:
+            with self.monitor.task("Downloading"):
+                checkpoint.fetch_weights()
+                prepared = replace(prepared, model=trace_model(checkpoint, self.options, self._file_digest))
+        for path in checkpoint.weight_files:
+            self._start_hashing(path)
+        return prepared
+
+    def _fill(self, folder: Path, prepared: Preparation) -> None:
+        options, plan, context = self.options, prepared.plan, prepared.context
+        traced = prepared.model.trace.program
+        compiled = compile_program(traced, options, prepared.targets, prepared.custom, context, plan.spare_bytes)
+        release_memory()
+        for file in self._text_folder.iterdir():
+            shutil.copyfile(file, folder / file.name)
+        for item in compiled.lowered:
+            name = item.target.name
+            run_jobs(name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor)
+            item.target.finish(folder)
+            release_memory()
+        with self.monitor.task("Hashing"):
+            write_manifest(folder, record.make_manifest(folder, options, prepared, compiled, self._file_digest))
+        verification = self._verify(folder, prepared, compiled) if options.verify else None
+        write_report(folder, make_report(plan, compiled, folder, self.monitor, context.findings, verification))
+        sizing.check_size(folder, options.targets, options.max_size)
+
+    def _verify(self, folder: Path, prepared: Preparation, compiled: Compilation) -> dict[str, Any] | None:
+        return None  # verify: fill this in

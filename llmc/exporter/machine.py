@@ -50,5 +50,5 @@ def free_disk(path: Path) -> int:
     return shutil.disk_usage(existing_ancestor(path)).free
 
 
-def disk_of(path: Path) -> int:
-    return existing_ancestor(path).stat().st_dev
+def same_disk(a: Path, b: Path) -> bool:
+    return existing_ancestor(a).stat().st_dev == existing_ancestor(b).stat().st_dev

@@ -1,1 +1,118 @@
-class Plan: ...
+"""What an export will write and what it will need, known before any weight is read."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from llmc.errors import InputError
+from llmc.exporter import machine
+from llmc.exporter.compilation import Lowered
+from llmc.units import MIB, format_memory, format_size
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    name: str
+    layers: list[int]
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class TargetPlan:
+    name: str
+    computes: str
+    size: int
+    stages: list[StagePlan]
+
+    @classmethod
+    def of(cls, lowered: Lowered) -> TargetPlan:
+        stages = [StagePlan(stage.name, stage.graph.layers, stage.weight_bytes) for stage in lowered.program.stages]
+        return cls(lowered.target.name, lowered.build.entry.computes, lowered.size, stages)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Bytes resident in llmc and its children."""
+
+    phases: dict[str, int]
+    at_start: int
+    workers: int
+    spill: bool  # calibration keeps its activations on disk
+
+    @property
+    def peak(self) -> int:
+        return max(self.phases.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    layers: int
+    parameters: int
+    precision: str
+    method: str
+    shapes: list[str]
+    calibration_tokens: int
+    output: Path
+    targets: list[TargetPlan]
+    bundle_bytes: int
+    cache_bytes: int
+    download_bytes: int
+    memory: MemoryPlan
+    max_memory: int | None
+    spare_bytes: int  # of --max-size, to spend on more bits
+
+    @property
+    def peak_memory(self) -> int:
+        return self.memory.peak
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.bundle_bytes + self.cache_bytes + self.download_bytes
+
+    def to_json(self) -> dict[str, Any]:
+        totals = {"peak_memory": self.peak_memory, "disk_bytes": self.disk_bytes}
+        return {**asdict(self), "output": str(self.output), **totals}
+
+    def check_budget(self) -> None:
+        if self.max_memory is not None and self.peak_memory > self.max_memory:
+            raise InputError(
+                f"{self._need()}, and --max-memory is {format_memory(self.max_memory)}. "
+                f"Raise it to {-(-self.peak_memory // (10 * MIB)) * 10 + 10}MiB{self._ways_to_need_less()}."
+            )
+
+    def check_machine(self, cache_folder: Path, download_folder: Path) -> None:
+        free = machine.free_memory() + machine.resident_memory()
+        if self.peak_memory > free:
+            raise InputError(
+                f"{self._need()}, and only {format_memory(free)} is free on this machine or in its container. "
+                f"Free some memory{self._ways_to_need_less()}."
+            )
+        uses = {
+            "the bundle (-o)": (self.output, self.bundle_bytes),
+            "the cache (LLMC_CACHE)": (cache_folder, self.cache_bytes),
+            "the download (HF_HOME)": (download_folder, self.download_bytes),
+        }
+        for path, _ in uses.values():
+            sharing = {use: size for use, (other, size) in uses.items() if size and machine.same_disk(path, other)}
+            if sum(sharing.values()) > (room := machine.free_disk(path)):
+                raise InputError(
+                    f"This export needs {format_size(sum(sharing.values()))} of disk for {' and '.join(sharing)}, and "
+                    f"{path} has {format_size(room)} free. Free some space, or move one of them to another disk."
+                )
+
+    def _largest_phase(self) -> str:
+        return max(self.memory.phases, key=self.memory.phases.__getitem__)
+
+    def _need(self) -> str:
+        return f"This export needs {format_memory(self.peak_memory)} of memory, for {self._largest_phase()}"
+
+    def _ways_to_need_less(self) -> str:
+        ways = {
+            "calibration": ", or use --method rtn",
+            "writing": ", or use fewer --jobs" if self.memory.workers > 1 else ", or use more --chunks",
+            "verification": ", or use more --chunks, or --no-verify",
+        }
+        return ways.get(self._largest_phase(), "") if self.peak_memory > 1.2 * self.memory.at_start else ""

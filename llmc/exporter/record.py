@@ -3,34 +3,73 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.weights import QuantizedWeight
+from llmc.exporter.calibration_set import DEFAULT_WINDOW
+from llmc.exporter.compilation import Compilation
+from llmc.exporter.planning import Preparation
 from llmc.inputs.options import ExportOptions
-from llmc.runtime.manifest import FileEntry
+from llmc.runtime.manifest import FileEntry, Manifest, SourceModel
 from llmc.targets.base import Target
 from llmc.version import __version__
 
 
-def resolved_recipe(
-    options: ExportOptions, model: str, passes: list[dict[str, Any]], calibrates: bool, cache: WorkCache
+def make_manifest(
+    folder: Path,
+    options: ExportOptions,
+    prepared: Preparation,
+    compiled: Compilation,
+    file_digest: Callable[[Path], str],
+) -> Manifest:
+    files = _file_entries(folder)
+    checkpoint, graph = prepared.model.checkpoint, compiled.quantized.graph
+    sources = [checkpoint.folder / "config.json", *checkpoint.weight_files]
+    model = SourceModel(
+        name=checkpoint.name,
+        model_type=prepared.model.source.model_type,
+        revision=checkpoint.revision,
+        files={path.name: file_digest(path) for path in sources},
+        layers=len(graph.layers),
+        hidden_size=graph.find("embedding")[0].size,
+        vocab_size=graph.output.size,
+        parameters=prepared.model.trace.parameters,
+    )
+    return Manifest(
+        model=model,
+        precision=str(options.precision),
+        shapes=prepared.plan.shapes,
+        targets={item.target.name: item.build.entry for item in compiled.lowered},
+        recipe=_resolved_recipe(options, prepared, compiled, file_digest),
+        versions=_versions(prepared.targets),
+        files=files,
+    )
+
+
+def _resolved_recipe(
+    options: ExportOptions, prepared: Preparation, compiled: Compilation, file_digest: Callable[[Path], str]
 ) -> dict[str, Any]:
     """The options that shape the artifacts. A file stands as its name and hash, never as its path."""
 
     def file(path: str | Path) -> Any:
-        return {"name": Path(path).name, "sha256": cache.file_digest(path)} if Path(path).is_file() else str(path)
+        return {"name": Path(path).name, "sha256": file_digest(Path(path))} if Path(path).is_file() else str(path)
 
+    matrices = [node.weight for node in compiled.quantized.find("linear") if node.layer is not None]
+    grids = [item.grid for item in matrices if isinstance(item, QuantizedWeight)]
+    sizes = Counter(grid.group_size or "channel" for grid in grids if grid.bits == options.precision.weight_bits)
     recipe: dict[str, Any] = {
-        "model": model,
+        "model": prepared.plan.model,
         "targets": list(options.targets),
         "precision": str(options.precision),
         "method": options.resolved_method,
-        "group_size": options.group_size,
+        "group_size": options.group_size or next((size for size, _ in sizes.most_common(1)), None),
+        "rotate": prepared.context.findings.get("rotation", {}).get("residual", False),
         "max_size": options.max_size,
         "chunks": options.chunks,
         "shapes": [str(shape) for shape in options.shapes],
@@ -38,25 +77,25 @@ def resolved_recipe(
         "share_weights": options.share_weights,
         "delegate": options.delegate and Path(options.delegate).name,
         "overrides": [{"module": pattern, **asdict(item)} for pattern, item in options.overrides.items()],
-        "passes": passes,
+        "passes": prepared.custom.describe(),
     }
-    if calibrates:
+    if prepared.plan.calibration_tokens:
         recipe |= {
             "calibration": file(options.calibration),
-            "calibration_tokens": options.calibration_tokens,
-            "calibration_window": options.calibration_window,
+            "calibration_tokens": prepared.plan.calibration_tokens,
+            "calibration_window": options.calibration_window or DEFAULT_WINDOW,
             "preformatter": options.preformatter and file(options.preformatter),
         }
     return recipe
 
 
-def versions(targets: Sequence[Target]) -> dict[str, str]:
+def _versions(targets: Sequence[Target]) -> dict[str, str]:
     packages = ["torch", "transformers", *(name for target in targets for name in target.packages)]
     return {"llmc": __version__, **{name: version(name) for name in packages}}
 
 
-def file_entries(folder: Path) -> dict[str, FileEntry]:
-    files: Iterable[Path] = sorted(path for path in folder.rglob("*") if path.is_file())
+def _file_entries(folder: Path) -> dict[str, FileEntry]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
     with ThreadPoolExecutor(2) as pool:
         return dict(zip((path.relative_to(folder).as_posix() for path in files), pool.map(_entry, files), strict=True))
 

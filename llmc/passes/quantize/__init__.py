@@ -1,6 +1,37 @@
 """Decides how each matrix is stored, and rounds it."""
 
+from dataclasses import dataclass
+
+from llmc.compiler.ir import Program
+from llmc.compiler.pipeline import Context, Pass
 from llmc.passes.quantize.formats import Format, Formats, WeightRule
-from llmc.passes.quantize.rounding import Quantize, with_matrices
+from llmc.passes.quantize.gptq import calibrate
+from llmc.passes.quantize.mixed_precision import spend
+from llmc.passes.quantize.rounding import rounded, with_matrices
 
 __all__ = ["Format", "Formats", "Quantize", "WeightRule", "with_matrices"]
+
+
+@dataclass(frozen=True)
+class Quantize(Pass):
+    """Puts each matrix on its grid: by plain rounding, or `calibrated` to follow the float model's outputs.
+
+    linear(x, weight=f32[1536,576])  ->  linear(x, weight=i4g64[1536,576])
+
+    `spare_bytes` buy finer grids for the matrices whose rounding is measured to cost most.
+    """
+
+    formats: Formats
+    calibrated: bool = False
+    spare_bytes: int = 0
+
+    def run(self, program: Program, context: Context) -> Program:
+        graph = program.graph
+        formats = self.formats.assign(graph, context.capabilities)
+        if self.spare_bytes:
+            formats |= spend(graph, formats, self.formats, self.spare_bytes, self.calibrated, context)
+        if self.calibrated and not context.planning:
+            weights, context.findings["layer_errors"] = calibrate(graph, formats, context.calibration)
+        else:
+            weights = rounded(formats)
+        return Program.of(with_matrices(graph, weights))

@@ -1,26 +1,10 @@
-"""Data-free quantization."""
+"""Data-free quantization. It is lazy: nothing is read until a target writes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from llmc.compiler.ir import Graph, Node, Program
-from llmc.compiler.pipeline import Context, Pass
+from llmc.compiler.ir import Graph, Node
 from llmc.compiler.weights import Grid, HalfWeight, RoundedWeight, Weight
-from llmc.passes.quantize.formats import Format, Formats
-
-
-@dataclass(frozen=True)
-class Quantize(Pass):
-    """Rounds each matrix to the nearest point of its grid, lazily: nothing is read until a target writes it.
-
-    linear(x, weight=f32[1536,576])  ->  linear(x, weight=i4g64[1536,576])
-    """
-
-    formats: Formats
-
-    def run(self, program: Program, context: Context) -> Program:
-        formats = self.formats.assign(program.graph, context.capabilities)
-        return Program.of(with_matrices(program.graph, rounded(formats)))
+from llmc.passes.quantize.formats import Format
 
 
 def rounded(formats: Mapping[Weight, Format]) -> dict[Weight, Weight]:

@@ -1,0 +1,85 @@
+"""Runs `llmc export`, and prints its plan or its closing summary."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from llmc.cli.common import print_json, write_text
+from llmc.cli.imports import lean_imports
+from llmc.cli.progress import progress_display
+from llmc.inputs.options import ExportOptions
+from llmc.runtime.bundle import Bundle
+from llmc.units import format_duration, format_memory, format_size
+
+if TYPE_CHECKING:
+    from llmc.exporter.plan import Plan
+
+log = logging.getLogger("llmc")
+
+
+def run_and_report(options: ExportOptions, as_json: bool) -> None:
+    began = time.monotonic()
+    with lean_imports(options.trust_remote_code):
+        from llmc.exporter.driver import Export
+
+    with Export(options, progress_display()) as work:
+        plan = work.plan()
+        if options.dry_run:
+            print_json(plan.to_json()) if as_json else _print(_plan_lines(plan))
+            return
+        memory, disk = format_memory(plan.peak_memory), format_size(plan.disk_bytes)
+        log.info("This export needs up to %s of memory and %s of disk.", memory, disk)
+        bundle = work.run()
+    report = bundle.report
+    summary = {
+        "output": str(plan.output),
+        "size": bundle.size,
+        "seconds": round(time.monotonic() - began, 2),
+        "peak_memory": work.monitor.peak,
+        "predicted_peak_memory": plan.peak_memory,
+        "targets": {target["name"]: {key: target[key] for key in ("size", "computes")} for target in report["targets"]},
+        "verification": report["verification"],
+    }
+    print_json(summary) if as_json else _print(_summary_lines(bundle, plan, summary))
+
+
+def _print(lines: Iterator[str]) -> None:
+    write_text("".join(f"{line}\n" for line in lines))
+
+
+def _plan_lines(plan: Plan) -> Iterator[str]:
+    yield f"{plan.model}: {plan.layers} layers, {plan.parameters / 1e6:,.0f}M parameters"
+    calibration = f", calibrated on {plan.calibration_tokens:,} tokens" if plan.calibration_tokens else ""
+    yield f"{plan.precision} by {plan.method}{calibration}; shapes {', '.join(plan.shapes)}"
+    for target in plan.targets:
+        yield f"\n{target.name}: {format_size(target.size)} ({target.computes})"
+        for stage in target.stages:
+            layers = f"layers {stage.layers[0]}-{stage.layers[-1]}" if stage.layers else ""
+            yield f"  {stage.name:<12}{layers:<16}{format_size(stage.weight_bytes):>10}"
+    phases = ", ".join(f"{name} {format_memory(size)}" for name, size in plan.memory.phases.items())
+    yield f"\nPredicted peak memory: {format_memory(plan.peak_memory)} ({phases})"
+    uses = {"bundle": plan.bundle_bytes, "cache": plan.cache_bytes, "download": plan.download_bytes}
+    parts = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size)
+    yield f"Predicted disk: {format_size(plan.disk_bytes)} ({parts})"
+
+
+def _summary_lines(bundle: Bundle, plan: Plan, summary: dict[str, Any]) -> Iterator[str]:
+    yield f"Exported {plan.model} to {plan.output}"
+    yield f"  size         {format_size(summary['size'])}"
+    yield f"  time         {format_duration(summary['seconds'])}"
+    yield f"  peak memory  {format_memory(summary['peak_memory'])} (predicted {format_memory(plan.peak_memory)})"
+    yield from _verification_lines(summary["verification"])
+    if (bundle.path / "tokenizer.json").exists():
+        yield f'Next: llmc run {shlex.quote(str(plan.output))} "What is the capital of France?"'
+    else:
+        yield f"Next: llmc inspect {shlex.quote(str(plan.output))}"
+
+
+def _verification_lines(verification: dict[str, Any] | None) -> Iterator[str]:
+    if verification is None:
+        yield "  not verified"
+    # verify: one line for each target

@@ -1,0 +1,43 @@
+"""Makes the command start sooner. The Python API leaves its host's imports alone."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# transformers imports each of these if it is installed. Tracing uses none, and together they cost seconds.
+_UNUSED_BY_TRACING = (
+    "accelerate",
+    "kernels",
+    "peft",
+    "PIL",
+    "scipy",
+    "sklearn",
+    "torchao",
+    "torchaudio",
+    "torchvision",
+)
+
+
+@contextmanager
+def lean_imports(checkpoint_code: bool = False) -> Iterator[None]:
+    """Imports transformers as if those packages were absent, unless a checkpoint's own code might need them."""
+    if "transformers" in sys.modules:
+        yield
+        return
+    hidden = [] if checkpoint_code else [name for name in _UNUSED_BY_TRACING if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()  # imports make millions of objects and no garbage
+    try:
+        import transformers.modeling_layers
+        import transformers.modeling_utils  # noqa: F401
+        from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
+
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()

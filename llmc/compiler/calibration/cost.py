@@ -1,0 +1,29 @@
+"""What streaming calibration holds, in bytes, from a graph's shapes."""
+
+from llmc.compiler.calibration.data import BATCH_TOKENS, HEAD_TILE_ROWS
+from llmc.compiler.calibration.stream import linear_groups
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import head_of
+from llmc.units import MIB
+
+KERNEL_BYTES = 48 * MIB  # the matrix kernels' code and buffers
+
+
+def body_groups(graph: Graph) -> list[list[Node]]:
+    head = head_of(graph)
+    return [group for group in linear_groups(graph) if head not in group]
+
+
+def widest_value(graph: Graph) -> int:
+    return max(max(node.size, node.inputs[0].size) for group in body_groups(graph) for node in group)
+
+
+def activation_bytes(graph: Graph, tokens: int) -> int:
+    """The live values of a float and a quantized stream."""
+    return 4 * tokens * (2 * widest_value(graph) + 4 * head_of(graph).inputs[0].size)
+
+
+def observation_bytes(graph: Graph) -> int:
+    """One group of matrices, a working copy of its largest, and one batch's values."""
+    matrices = max(sum(sizes := [node.weight.size for node in group]) + max(sizes) for group in body_groups(graph))
+    return KERNEL_BYTES + 4 * (matrices + 5 * BATCH_TOKENS * max(widest_value(graph), HEAD_TILE_ROWS))

@@ -1,0 +1,54 @@
+"""Predicts each phase's peak: what the process holds now, measured, plus what the phase adds, from shapes alone."""
+
+from __future__ import annotations
+
+import os
+
+from llmc.compiler.calibration.cost import activation_bytes, observation_bytes
+from llmc.exporter import machine
+from llmc.exporter.compilation import Compilation
+from llmc.exporter.jobs import jobs_memory
+from llmc.exporter.plan import MemoryPlan
+from llmc.inputs.options import ExportOptions
+from llmc.passes.quantize.cost import fitting_bytes, sensitivity_bytes
+from llmc.units import MIB
+
+# Code pages of kernels not yet touched, thread stacks, and what the allocator keeps between phases.
+_SLACK = 56 * MIB
+_SMALL_ENOUGH_TO_HOLD = 32 * MIB
+
+
+def plan_memory(
+    compiled: Compilation, options: ExportOptions, peak_so_far: int, calibration_tokens: int, mixes_precision: bool
+) -> MemoryPlan:
+    resident = machine.resident_memory()
+    base, graph = resident + _SLACK, compiled.float_program.graph
+    phases = {"tracing": max(peak_so_far, resident) + 8 * MIB}
+
+    spill = True
+    if calibration_tokens:
+        working = observation_bytes(graph)
+        if options.resolved_method == "gptq":
+            working = max(working, fitting_bytes(graph))
+        if mixes_precision:
+            working = max(working, sensitivity_bytes(graph))
+        activations = activation_bytes(graph, calibration_tokens)
+        room = min(options.max_memory, resident + machine.free_memory()) - base - working if options.max_memory else 0
+        spill = activations > (room if options.max_memory else _SMALL_ENOUGH_TO_HOLD)
+        phases["calibration"] = base + working + (0 if spill else activations)
+
+    def writing(workers: int) -> int:
+        return base + max(jobs_memory(item.build.jobs, workers, options) for item in compiled.lowered)
+
+    workers = options.jobs or 1
+    if options.jobs is None and options.max_memory:
+        limit = min(options.max_memory, resident + machine.free_memory())
+        workers = max((count for count in range(1, _usable_cores() + 1) if writing(count) <= limit), default=1)
+    phases["writing"] = writing(workers)
+    if options.verify:
+        phases["verification"] = base + 0  # verify: call verification_memory here
+    return MemoryPlan(phases, resident, workers, spill)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

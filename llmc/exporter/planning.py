@@ -1,0 +1,140 @@
+"""Everything that an export does before it reads a weight: it ends in a plan, or in the reason why not."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llmc.compiler.cache import WorkCache
+from llmc.compiler.calibration import Calibration
+from llmc.compiler.calibration.cost import activation_bytes
+from llmc.compiler.capabilities import common
+from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
+from llmc.compiler.memory import release_memory
+from llmc.compiler.pipeline import Context
+from llmc.compiler.trace import SourceNetwork, Trace, trace
+from llmc.errors import InputError
+from llmc.exporter import calibration_set, sizing
+from llmc.exporter.compilation import Compilation, compile_program
+from llmc.exporter.custom_passes import CustomPasses
+from llmc.exporter.destination import check_destination
+from llmc.exporter.memory import plan_memory
+from llmc.exporter.monitor import Monitor
+from llmc.exporter.plan import Plan, TargetPlan
+from llmc.exporter.targets import open_targets
+from llmc.exporter.text_files import write_text_files
+from llmc.inputs.options import ExportOptions
+from llmc.runtime.text import Tokenizer
+from llmc.targets.base import Target
+
+log = logging.getLogger("llmc")
+
+
+@dataclass(frozen=True)
+class Model:
+    source: SourceNetwork
+    trace: Trace
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.source.checkpoint
+
+
+@dataclass(frozen=True)
+class Preparation:
+    plan: Plan
+    model: Model
+    targets: list[Target]
+    custom: CustomPasses
+    context: Context
+
+
+def trace_model(checkpoint: Checkpoint, options: ExportOptions, file_digest: Callable[[Path], str]) -> Model:
+    source = SourceNetwork(checkpoint, file_digest, options.trust_remote_code)
+    positions = max(shape.cache for shape in options.shapes)
+    return Model(source, trace(source, positions, options.calibration_window or calibration_set.DEFAULT_WINDOW))
+
+
+def prepare(
+    options: ExportOptions, cache: WorkCache, monitor: Monitor, text_folder: Path, file_digest: Callable[[Path], str]
+) -> Preparation:
+    """The cheapest checks come first. It leaves the bundle's tokenizer files in `text_folder`."""
+    if options.output is not None and not options.dry_run:
+        check_destination(options.output, options.force)
+    targets = open_targets(options)
+    custom = CustomPasses(options.passes)
+    calibration_set.check_calibration_options(options)
+    if options.group_size and not options.precision.quantized and not options.overrides:
+        raise InputError(f"Precision {options.precision} has no groups. Remove the group size, or use -p A16W4.")
+    checkpoint = open_checkpoint(
+        options.model,
+        options.revision,
+        trust_remote_code=options.trust_remote_code,
+        require_weights=not options.dry_run,
+    )
+    output = options.output or Path(f"{checkpoint.name.rpartition('/')[2]}-llmc")
+    if not options.dry_run:
+        check_destination(output, options.force)
+
+    with monitor.task("Tracing"):
+        model = trace_model(checkpoint, options, file_digest)
+        write_text_files(checkpoint.folder, checkpoint.config, text_folder, options.trust_remote_code)
+    trained, positions = model.source.trained_positions, max(shape.cache for shape in options.shapes)
+    if trained and positions > trained:
+        log.warning("The model was trained on %d positions. Expect poor replies beyond them.", trained)
+
+    with monitor.task("Planning"):
+        context = Context(common([target.capabilities() for target in targets]), cache, monitor)
+
+        def rehearse(spare_bytes: int) -> Compilation:
+            planning = replace(context, planning=True, findings={})
+            return compile_program(model.trace.program, options, targets, custom, planning, spare_bytes)
+
+        spare_bytes, compiled = sizing.spend_max_size(options, rehearse(0), text_folder, rehearse)
+        graph = compiled.quantized.graph
+
+        def sequences() -> list[list[int]]:
+            vocabulary = graph.find("embedding")[0].weight.rows
+            return calibration_set.calibration_sequences(options, text_folder, model.trace.positions, vocabulary)
+
+        certain = options.resolved_method != "rtn" or bool(spare_bytes) or context.capabilities.static_activations
+        if certain and options.calibration == "none" and context.capabilities.static_activations:
+            raise InputError("A chosen target needs calibration text for its integer activations. Remove -d none.")
+        loaded, tokens = [], 0
+        if certain and options.calibration != "none":
+            # A dry run from a config alone has no tokenizer, so it plans for the most that could be asked.
+            loaded = sequences() if Tokenizer.exists(text_folder) or not options.dry_run else []
+            tokens = sum(map(len, loaded)) or options.calibration_tokens or calibration_set.DEFAULT_TOKENS
+        release_memory()
+        might_calibrate = tokens or (bool(options.passes) and options.calibration != "none")
+        expected = tokens or (calibration_set.DEFAULT_TOKENS if might_calibrate else 0)
+        memory = plan_memory(compiled, options, monitor.peak, expected, bool(spare_bytes))
+
+    def load_calibration() -> Calibration:
+        loaded[:] = loaded or sequences()
+        return Calibration(loaded, cache, monitor, options.calibration_device, memory.spill)
+
+    context.load_calibration = None if options.calibration == "none" else load_calibration
+    vendor_jobs = [job for item in compiled.lowered for job in item.build.jobs if job.isolated]
+    cache_bytes = 2 * sum(job.size for job in vendor_jobs) + 2 * activation_bytes(graph, tokens)
+    plan = Plan(
+        model=checkpoint.name,
+        layers=len(graph.layers),
+        parameters=model.trace.parameters,
+        precision=str(options.precision),
+        method=options.resolved_method,
+        shapes=[str(shape) for shape in options.shapes],
+        calibration_tokens=tokens,
+        output=output,
+        targets=[TargetPlan.of(item) for item in compiled.lowered],
+        bundle_bytes=sizing.common_bytes(compiled, text_folder) + sum(item.size for item in compiled.lowered),
+        cache_bytes=cache_bytes + (compiled.quantized.weight_bytes if options.resolved_method != "rtn" else 0),
+        download_bytes=checkpoint.download_bytes,
+        memory=memory,
+        max_memory=options.max_memory,
+        spare_bytes=spare_bytes,
+    )
+    plan.check_budget()
+    return Preparation(plan, model, targets, custom, context)

@@ -1,0 +1,27 @@
+"""What calibrated quantization holds, in bytes, from a graph's shapes."""
+
+from llmc.compiler.calibration.cost import KERNEL_BYTES, body_groups, widest_value
+from llmc.compiler.calibration.data import BATCH_TOKENS
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import split_sections
+from llmc.passes.quantize.gptq.fitting import ROWS_AT_ONCE
+
+
+def fitting_bytes(graph: Graph) -> int:
+    return KERNEL_BYTES + 4 * max(_fitting_elements(group) for group in body_groups(graph))
+
+
+def _fitting_elements(group: list[Node]) -> int:
+    width, largest = group[0].inputs[0].shape[-1], max(node.weight.size for node in group)
+    drift = largest if len(group) == 1 and group[0].size < width else width * width
+    accumulating = 7 * BATCH_TOKENS * width
+    solving = max(5 * min(largest, ROWS_AT_ONCE), width * width // 4)
+    return width * width + drift + largest + max(accumulating, solving, largest)
+
+
+def sensitivity_bytes(graph: Graph) -> int:
+    """One layer's matrices, the values that its backward pass keeps, and one Hessian."""
+    layer = max(split_sections(graph).layers, key=lambda part: sum(weight.size for weight in part.weights))
+    matrices = sum(weight.size for weight in layer.weights)
+    values = 2 * BATCH_TOKENS * sum(node.size for node in layer if node.op != "reshape")
+    return KERNEL_BYTES + 4 * (matrices + max(values, 5 * widest_value(graph) ** 2 // 4))

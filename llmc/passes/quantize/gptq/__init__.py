@@ -1,0 +1,5 @@
+"""Calibrated rounding."""
+
+from llmc.passes.quantize.gptq.walk import calibrate, calibrated_nodes
+
+__all__ = ["calibrate", "calibrated_nodes"]

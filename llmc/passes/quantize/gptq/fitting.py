@@ -1,0 +1,92 @@
+"""Quantizes the linears that read one value, so that the quantized model follows the float one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.calibration import Stream
+from llmc.compiler.ir import Node
+from llmc.compiler.linalg import linear
+from llmc.compiler.weights import Grid, QuantizedTile
+from llmc.compiler.weights.saved import SavedQuantized
+from llmc.errors import UnsupportedError
+from llmc.passes.quantize.gptq.hessian import KNOBS, Hessian, blocks
+from llmc.passes.quantize.gptq.solver import quantize_rows
+
+ROWS_AT_ONCE = 2**23  # elements
+
+
+def residual_of(node: Node, stream: Stream) -> Node | None:
+    """The value that the node's output is added to, if that is all that happens to it."""
+    users = stream.graph.users[node]
+    if len(users) != 1 or users[0].op != "add" or len(node.shape) != 1:
+        return None
+    others = [item for item in users[0].inputs if item is not node]
+    return others[0] if others and others[0] in stream.values and others[0].shape == node.shape else None
+
+
+def fit_group(
+    nodes: Sequence[Node], grids: Mapping[Node, Grid], files: Mapping[Node, Path], exact: Stream, rounded: Stream
+) -> None:
+    """Both streams must be at the nodes' input. Writes each node's weight to its file."""
+    source, device = nodes[0].inputs[0], exact.device
+    width = source.shape[-1]
+    residual = residual_of(nodes[0], exact) if len(nodes) == 1 else None
+    hessian = Hessian(width, device)
+    if residual is None:
+        # Error in the input, against the input: one matrix serves every node of the group.
+        drift = torch.zeros(width, width, device=device)
+        for wanted, given in zip(exact.read(source), rounded.read(source), strict=True):
+            channels = given.reshape(-1, width).T.contiguous()
+            hessian.add(channels)
+            _accumulate(drift, channels, (wanted - given).reshape(-1, width))
+    else:
+        # A node that writes to the residual stream can also cancel the error that the stream has already.
+        matrix = nodes[0].weight.read().to(device)
+        drift = torch.zeros(width, len(matrix), device=device)
+        values = [stream.read(node) for node in (source, residual) for stream in (exact, rounded)]
+        for wanted, given, wanted_sum, given_sum in zip(*values, strict=True):
+            miss = linear(wanted - given, matrix).add_(wanted_sum - given_sum, alpha=KNOBS["resid"])
+            weights = _token_weights(wanted, wanted_sum)
+            channels = (given * weights).T.contiguous()
+            hessian.add(channels)
+            _accumulate(drift, channels, miss.mul_(weights))
+    if not hessian.matrix.diagonal().isfinite().all():
+        raise UnsupportedError(
+            f"The input of {nodes[0].where} overflows on the calibration text. Check the checkpoint, or use --method rtn."
+        )
+    factor = hessian.factor()
+
+    def tiles(node: Node) -> Iterator[QuantizedTile]:
+        step = max(1, ROWS_AT_ONCE // width)
+        whole = matrix if residual is not None else None
+        if whole is None and node.weight.tile_rows > step:
+            whole = node.weight.read().to(device)
+        for start, stop in node.weight.tiles(step):
+            rows = node.weight.read_rows(start, stop).to(device) if whole is None else whole[start:stop]
+            pull = linear(drift, rows) if residual is None else drift[:, start:stop]
+            tile, _ = quantize_rows(rows, pull, factor, grids[node])
+            if not tile.scales.isfinite().all():
+                raise UnsupportedError(f"{node.where} holds values too large for 16-bit scales. Export with -p FP32.")
+            yield tile
+
+    for node in nodes:
+        SavedQuantized.write(files[node], grids[node], tiles(node))
+
+
+def _accumulate(total: Tensor, channels: Tensor, errors: Tensor) -> None:
+    errors = errors.T.contiguous()
+    for rows in blocks(len(channels), 2048):
+        total[rows] += linear(channels[rows], errors)
+
+
+def _token_weights(x: Tensor, residual: Tensor) -> Tensor:
+    """The next norm divides an error by the stream's size, and a few tokens' streams are a thousand times the rest."""
+    size = residual.square().mean(1, keepdim=True)
+    energy = x.square().mean(1, keepdim=True)
+    relative = torch.maximum(size / size.median().clamp(min=1e-20), energy / (30 * energy.median().clamp(min=1e-20)))
+    return relative.clamp(min=0.1).pow(-0.5 * KNOBS["weigh"])

@@ -1,0 +1,64 @@
+"""Rounds rows of a matrix so that its outputs, and not its entries, stay close."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.linalg import matmul
+from llmc.compiler.weights import Grid, QuantizedTile
+from llmc.passes.quantize.gptq.hessian import KNOBS, Factor, blocks
+
+_FEEDBACK_BLOCK = 96
+_SEARCHED_AT_ONCE = 2**17  # elements: the search makes many passes, so it stays inside the processor's cache
+
+
+def search_scales(rows: Tensor, grid: Grid, importance: Tensor) -> Tensor:
+    """For each group, the scale with the least rounding error, each column weighed by its importance."""
+    if grid.bits == 8:
+        return grid.storable(grid.covering_scales(grid.grouped(rows)))
+    weights = grid.grouped(importance[None])
+    # One scale for a long row gains from clipping much harder than one for a small group.
+    shrinks = torch.linspace(1.04, 0.76 if grid.group_size else 0.4, 8 if grid.group_size else 17).tolist()
+    step = len(rows) if rows.is_cuda else max(1, _SEARCHED_AT_ONCE // rows.shape[1])
+    found = []
+    for tile in rows.split(step):
+        groups = grid.grouped(tile)
+        covering = grid.covering_scales(groups)
+        candidates = grid.storable(torch.stack([covering * shrink for shrink in shrinks]))
+        errors = [
+            grid.round(groups, scales).mul_(scales[..., None]).sub_(groups).square_().mul_(weights).sum(-1)
+            for scales in candidates
+        ]
+        found.append(candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
+    return grid.stepped(torch.cat(found))
+
+
+def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> tuple[QuantizedTile, float]:
+    """GPTQ with static groups, most active channel first. Also gives the summed squared error of the outputs.
+
+    `pull` [width, rows] is the correlation of each input with the error that the outputs would have before any rounding.
+    The rows first move by least squares to cancel that.
+    """
+    order, inverse = factor.order, factor.order.argsort()
+    ideal = factor.solve_(pull[order]).mul_(KNOBS["fit"]).add_(rows.T[order])
+    importance = factor.residual_variances if KNOBS["imp"] == "d" else factor.lower.square().sum(1)[inverse]
+    scales = search_scales(ideal[inverse].T.contiguous(), grid, importance)
+    steps = scales.T.contiguous()
+    group_of = order // (grid.group_size or len(order))
+    integers = torch.empty(ideal.shape, dtype=torch.int8, device=ideal.device)
+    loss = 0.0
+    # `ideal` turns into the rounding errors from its end up, and each channel makes up for those of the later ones.
+    for part in reversed(blocks(len(ideal), _FEEDBACK_BLOCK)):
+        pivots = factor.lower.diagonal()[part]
+        feedback = (factor.lower[part.start :, part] / pivots).T.contiguous()
+        size, errors, step = len(feedback), ideal[part], steps[group_of[part]]
+        wanted = errors + matmul(feedback[:, size:], ideal[part.stop :]) if part.stop < len(ideal) else errors.clone()
+        rounded = torch.empty_like(wanted)
+        for index in reversed(range(size)):
+            value = wanted[index].addmv_(errors[index + 1 :].T, feedback[index, index + 1 : size])
+            level = torch.div(value, step[index], out=rounded[index]).round_().clamp_(grid.lowest, grid.highest)
+            errors[index].addcmul_(level, step[index], value=-1)
+        integers[part] = rounded
+        loss += float(wanted.addcmul_(rounded, step, value=-1).square_().sum(1) @ pivots.square())
+    return QuantizedTile(integers[inverse].T.contiguous().cpu(), scales.cpu()), loss

@@ -1,0 +1,70 @@
+"""Spends spare bytes on finer grids, where each byte lowers the divergence from the float model most."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.pipeline import Context
+from llmc.compiler.weights import Grid, Weight
+from llmc.passes.quantize.formats import Format, Formats, choose_format, matrix_users
+from llmc.passes.quantize.sensitivity import rounding_costs
+
+_FINEST_GROUP = 32  # smaller groups leave the engines' fast kernels
+
+
+def spend(
+    graph: Graph,
+    formats: Mapping[Weight, Format],
+    settings: Formats,
+    spare_bytes: int,
+    calibrated: bool,
+    context: Context,
+) -> dict[Weight, Format]:
+    """New formats for some matrices. One that an override names stays as it is."""
+    choices: dict[Node, list[Grid]] = {}
+    for weight, (node, *others) in matrix_users(graph).items():
+        grid = formats.get(weight)
+        free = node.op == "linear" and node.layer is not None and not others and not settings.rule_for([node])
+        if free and isinstance(grid, Grid) and grid.bits == 4:
+            choices[node] = [grid, *_finer_grids(node, grid, settings, context.capabilities)]
+    if context.planning or sum(_price(node, grids[0], grids[-1]) for node, grids in choices.items()) <= spare_bytes:
+        # Only sizes count here: a plan reads no weight, and a budget that buys everything needs no choice.
+        costs = {node: [1.0] * (len(grids) - 1) + [0.0] for node, grids in choices.items()}
+    else:
+        costs = rounding_costs(graph, choices, calibrated, context.calibration)
+    return {node.weight: grid for node, grid in allocate(choices, costs, spare_bytes).items()}
+
+
+def _finer_grids(node: Node, grid: Grid, settings: Formats, capabilities: Capabilities) -> list[Grid]:
+    columns = node.weight.shape[1]
+    sizes = [size for size in capabilities.groups[4] if size and size >= _FINEST_GROUP and columns % size == 0]
+    smaller = sorted((size for size in sizes if size < (grid.group_size or columns)), reverse=True)
+    finer = [replace(grid, group_size=size) for size in smaller] if settings.group_size is None else []
+    wider = choose_format(node, 8, None, capabilities) if capabilities.groups.get(8) else None
+    return [*finer, wider] if isinstance(wider, Grid) else finer
+
+
+def _price(node: Node, current: Grid, better: Grid) -> int:
+    return better.nbytes(*node.weight.shape) - current.nbytes(*node.weight.shape)
+
+
+def allocate(
+    choices: Mapping[Node, list[Grid]], costs: Mapping[Node, list[float]], spare_bytes: int
+) -> dict[Node, Grid]:
+    """Greedy: the affordable step with the most gain for its bytes, until none is left."""
+    level = dict.fromkeys(choices, 0)
+    while True:
+        steps = [
+            ((costs[node][level[node]] - costs[node][better]) / max(price, 1), node, better, price)
+            for node, grids in choices.items()
+            for better in range(level[node] + 1, len(grids))
+            if (price := _price(node, grids[level[node]], grids[better])) <= spare_bytes
+        ]
+        best = max(steps, key=lambda step: step[0], default=None)
+        if best is None or best[0] <= 0:
+            return {node: choices[node][index] for node, index in level.items()}
+        _, node, level[node], price = best
+        spare_bytes -= price
