@@ -32,3 +32,8 @@ def find_target(name: str) -> type[Target]:
     names = [*_BUILT_IN, *sorted(plugins.names)]
     nearest = "".join(f" Did you mean {match}?" for match in get_close_matches(name, names, 1))
     raise InputError(f"There is no target {name!r}.{nearest} The targets are {', '.join(names)}.")
+
+
+def target_packages(name: str) -> tuple[str, ...]:
+    """The distributions whose versions decide what a target writes."""
+    return find_target(name).packages

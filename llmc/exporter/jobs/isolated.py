@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.code_identity import code_identity, package_identity
-from llmc.errors import Error, InputError
+from llmc.errors import Error
 from llmc.exporter.jobs import worker
+from llmc.exporter.jobs.cluster import Cluster
+from llmc.exporter.jobs.connection import connected
 from llmc.exporter.jobs.files import check_made, copy, link, move
-from llmc.exporter.jobs.process import installed_versions, run_worker
+from llmc.exporter.jobs.process import Outcome, installed_versions, run_worker
 from llmc.exporter.jobs.shipping import Shipment, SideFiles, pack
+from llmc.exporter.jobs.slots import Slots
 from llmc.inputs.options import ExportOptions
-from llmc.targets import find_target
+from llmc.targets import target_packages
 from llmc.targets.base import Job
 
 _KIND = "job"
 
 
 class IsolatedJobs:
-    """One target's. `run` may be called from several threads, and gives up when `stop` is set."""
+    """One target's. `run` may be called from `at_once` threads, and gives up once `slots` are stopped."""
 
     def __init__(
-        self, target: str, jobs: Sequence[Job], options: ExportOptions, cache: WorkCache, stop: threading.Event
+        self, target: str, jobs: Sequence[Job], options: ExportOptions, cache: WorkCache, slots: Slots
     ) -> None:
-        self._target, self._time_limit, self._cache, self._stop = target, options.job_timeout, cache, stop
+        self._target, self._options, self._cache, self._slots = target, options, cache, slots
         self._shipments = {id(job): self._pack(job) for job in jobs if job.isolated}
-        self._versions = installed_versions(["torch", "numpy", *_packages(target)])
+        self._packages = target_packages(target)
+        self._versions = installed_versions(["torch", "numpy", *self._packages])
         self._reused: list[Job] = []
-        self._stack = ExitStack()
+        self._cluster: Cluster | None = None
+        self.at_once = slots.count
 
     def __enter__(self) -> Self:
-        self._side_files = SideFiles(self._stack.enter_context(self._cache.scratch()), self._shipments.values())
+        with ExitStack() as stack:
+            self._side_files = SideFiles(stack.enter_context(self._cache.scratch()), self._shipments.values())
+            if self._options.ray:
+                ray = stack.enter_context(connected(self._options.ray))
+                self._cluster = Cluster(ray, self._packages, self._options.job_timeout, self._slots.stop)
+                self.at_once = self._options.jobs or max(self._cluster.cores, self.at_once)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -60,8 +69,7 @@ class IsolatedJobs:
             self._reused.append(job)
         else:
             with self._cache.put(_KIND, key, f"{self._target} {job.name}") as entry, self._cache.scratch() as own:
-                self._lay_out(job, shipment, folder, own)
-                run_worker(own, self._time_limit, self._stop).report(self._title(job), self._time_limit)
+                self._work(job, shipment, folder, own).report(self._title(job), self._options.job_timeout)
                 check_made(self._title(job), job.makes, own / worker.WORK)
                 for file in job.makes:
                     move(own / worker.WORK / file, entry / file)
@@ -69,17 +77,21 @@ class IsolatedJobs:
         for file in job.makes:  # copied, so that an edit to the bundle never reaches the cache
             copy(self._cache.path(_KIND, key) / file, folder / file)
 
+    def _work(self, job: Job, shipment: Shipment, folder: Path, own: Path) -> Outcome:
+        with self._slots.taken():
+            self._lay_out(job, shipment, folder, own)
+            if self._cluster is None:
+                return run_worker(own, job.makes, self._options.job_timeout, self._slots.stop)
+        return self._cluster.run(self._title(job), job, own)
+
     def _lay_out(self, job: Job, shipment: Shipment, folder: Path, own: Path) -> None:
         (own / worker.JOB).write_bytes(shipment.pickled)
         (own / worker.WORK).mkdir()
         for name, weight in shipment.weights.items():
-            if self._stop.is_set():
-                raise CancelledError
+            self._slots.check()
             link(self._side_files.path(name, weight), own / worker.WEIGHTS / name)
         for file in job.needs:
             copy(folder / file, own / worker.WORK / file)
-        for file in job.makes:
-            (own / worker.WORK / file).parent.mkdir(parents=True, exist_ok=True)
 
     def _pack(self, job: Job) -> Shipment:
         try:
@@ -93,9 +105,3 @@ class IsolatedJobs:
 
     def _title(self, job: Job) -> str:
         return f"{self._target} job {job.name!r}"
-
-
-def _packages(target: str) -> tuple[str, ...]:
-    with suppress(InputError):
-        return find_target(target).packages
-    return ()

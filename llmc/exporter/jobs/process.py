@@ -22,73 +22,76 @@ from llmc.exporter.jobs import worker
 
 _LOG_BYTES, _LOG_LINES = 32_000, 20
 _POLL_SECONDS = 0.1
-_KEPT = "Finished jobs are kept, so a rerun carries on from here."
+KEPT = "Finished jobs are kept, so a rerun carries on from here."
 
 
 @dataclass(frozen=True)
 class Outcome:
     log: str  # its end
-    result: dict[str, Any] | None = None  # None when the worker did not live to report
-    status: int | None = None
-    timed_out: bool = False
+    result: dict[str, Any] | None  # None when the worker did not live to report
+    status: int | None  # None when it passed its time limit
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result is not None and "classes" not in self.result
 
     @property
     def killed(self) -> bool:
         """By something outside it, which another try may escape."""
-        return self.result is None and not self.timed_out and self.status in (None, -9, -15)
+        return self.result is None and self.status in (-9, -15)
 
     def report(self, title: str, time_limit: float) -> None:
         """Passes on the worker's notices, and raises if it failed."""
         log = f"\nThe end of its log:\n{self.log}" if self.log else ""
         if self.result is None:
-            raise Error(f"The {title} {self._ending(time_limit)} {_KEPT}{log}")
+            raise Error(f"The {title} {self._ending(time_limit)} {KEPT}{log}")
         for level, notice in self.result["notices"]:
             logging.getLogger("llmc").log(level, "%s", notice)
-        if "classes" not in self.result:
+        if self.succeeded:
             return
         for module, name in self.result["classes"]:
             kind = getattr(sys.modules.get(module), name, None)
             if isinstance(kind, type) and issubclass(kind, Error):
                 # Not called, because a subclass may take other arguments.
                 raise kind.__new__(kind, f"The {title} failed: {self.result['message']}")
-        raise Error(f"The {title} failed: {self.result['classes'][0][1]}: {self.result['message']}\n{_KEPT}{log}")
+        raise Error(f"The {title} failed: {self.result['classes'][0][1]}: {self.result['message']}\n{KEPT}{log}")
 
     def _ending(self, time_limit: float) -> str:
-        if self.timed_out:
+        if self.status is None:
             return f"passed its time limit of {time_limit:g} s. Raise --job-timeout, or use more --chunks."
-        if self.killed or self.status is None:
+        if self.killed:
             return "was killed, perhaps for lack of memory. Use fewer --jobs, or more --chunks."
         if self.status < 0:
             return f"crashed ({signal.strsignal(-self.status)})."
         return f"stopped early, with exit status {self.status}."
 
 
-def run_worker(folder: Path, time_limit: float, stop: threading.Event) -> Outcome:
+def run_worker(folder: Path, makes: Iterable[str], time_limit: float, stop: threading.Event) -> Outcome:
     """`folder` is laid out as `worker` describes. No process of the job is left when this returns or raises."""
     (folder / worker.PATHS).write_text(json.dumps([str(Path(entry).absolute()) for entry in sys.path]))
+    for file in makes:
+        (folder / worker.WORK / file).parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + time_limit
     with (
         (folder / "log").open("wb") as log,
         subprocess.Popen(
-            worker.command("guard", folder),
+            worker.command("work", folder),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             cwd=folder / worker.WORK,  # vendors' tools leave files where they are started
             start_new_session=True,
-        ) as guard,
+        ) as process,
     ):
         try:
-            while guard.poll() is None and time.monotonic() < deadline:
+            while (status := process.poll()) is None and time.monotonic() < deadline:
                 if stop.is_set():
                     raise CancelledError
                 with suppress(subprocess.TimeoutExpired):
-                    guard.wait(_POLL_SECONDS)
-            timed_out = guard.returncode is None
+                    process.wait(_POLL_SECONDS)
         finally:
-            worker.kill_family(guard.pid)
-            guard.kill()
-    return Outcome(_tail(folder / "log"), _read(folder / worker.RESULT), _read(folder / worker.STATUS), timed_out)
+            worker.kill_family(process.pid)
+    return Outcome(_tail(folder / "log"), _read(folder / worker.RESULT), status)
 
 
 def _read(path: Path) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from llmc.errors import Error
 from llmc.exporter.jobs.files import check_made, link, move
+from llmc.exporter.jobs.slots import Slots
 from llmc.units import MIB
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from llmc.targets.base import Job
 
 _WORKER_OVERHEAD = 32 * MIB  # the guard process, and the tiles that the exporter writes out for the worker
+_RAY_CLIENT = 128 * MIB  # Ray's libraries, and the pieces of files on their way
 
 
 def run_jobs(
@@ -35,33 +38,42 @@ def run_jobs(
     """Leaves every job's `makes` in `folder`. The first failure stops the other jobs."""
     _check_order(name, jobs)
     folder.mkdir(exist_ok=True)
-    stop = threading.Event()
+    slots = Slots(workers)
     with ExitStack() as stack:
         advance = stack.enter_context(progress.task(f"Writing {name}", sum(job.work for job in jobs)))
         isolated = None
         if any(job.isolated for job in jobs):
             from llmc.exporter.jobs.isolated import IsolatedJobs
 
-            isolated = stack.enter_context(IsolatedJobs(name, jobs, options, cache, stop))
+            isolated = stack.enter_context(IsolatedJobs(name, jobs, options, cache, slots))
+        elif options.ray:
+            logging.getLogger("llmc").info("Target %s has no compiler to run, so it is written on this machine.", name)
 
         def run(job: Job) -> None:
             if isolated and job.isolated:
                 isolated.run(job, folder)
             else:
-                _run_here(f"{name} job {job.name!r}", job, folder)
+                with slots.taken():
+                    _run_here(f"{name} job {job.name!r}", job, folder)
 
-        if workers == 1:
+        at_once = isolated.at_once if isolated else workers
+        if at_once == 1:
             for job in jobs:
                 run(job)
                 advance(job.work)
         else:
-            _run_on_threads(jobs, run, workers, advance, stop)
+            _run_on_threads(jobs, run, at_once, advance, slots.stop)
 
 
 def jobs_memory(jobs: Sequence[Job], workers: int, options: ExportOptions) -> int:
     """The predicted peak on top of the exporter's own."""
-    peaks = sorted((job.memory + _WORKER_OVERHEAD * job.isolated for job in jobs), reverse=True)
-    return sum(peaks[:workers])
+
+    def peak(job: Job) -> int:
+        if not job.isolated:
+            return job.memory
+        return _WORKER_OVERHEAD + (0 if options.ray else job.memory)
+
+    return sum(sorted(map(peak, jobs), reverse=True)[:workers]) + (_RAY_CLIENT if options.ray else 0)
 
 
 def _check_order(target: str, jobs: Sequence[Job]) -> None:

@@ -3,10 +3,10 @@
     job.pickle  weights/   the job, as `shipping` wrote it
     work/                  what the job is given: it holds `needs`, and gets `makes`
     paths.json             the exporter's import path
-    result.json  status    what the worker reported, and its exit status
+    result.json            what the worker reported
 
-The first process is a guard, which starts the worker and ends it when the exporter goes. A thread of the worker could
-not do that, because a vendor's compiler may hold the interpreter's lock for as long as it hangs.
+The worker first starts a guard, which ends it and its children when the exporter goes. A thread could not do that,
+because a vendor's compiler may hold the interpreter's lock for as long as it hangs.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -27,42 +26,29 @@ from typing import Any
 
 import psutil
 
-JOB, WEIGHTS, WORK, PATHS, RESULT, STATUS = "job.pickle", "weights", "work", "paths.json", "result.json", "status"
+JOB, WEIGHTS, WORK, PATHS, RESULT = "job.pickle", "weights", "work", "paths.json", "result.json"
 
 
-def command(role: str, folder: Path) -> list[str]:
-    return [sys.executable, "-P", "-u", __file__, role, str(folder)]
+def command(role: str, argument: Path | int) -> list[str]:
+    return [sys.executable, "-P", "-u", __file__, role, str(argument)]
 
 
-def kill_family(guard: int) -> None:
-    """Ends a guard's descendants, and its process group, which still holds those whose parent has gone."""
+def kill_family(worker: int) -> None:
+    """Ends a worker, its descendants, and its process group, which still holds those whose parent has gone."""
     with suppress(psutil.Error):
-        for process in psutil.Process(guard).children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
+        head = psutil.Process(worker)
+        for process in (*head.children(recursive=True), head):
+            if process.pid != os.getpid():
+                with suppress(psutil.Error):
+                    process.kill()
     if sys.platform != "win32":
         with suppress(OSError):
-            os.killpg(guard, signal.SIGKILL)
+            os.killpg(worker, signal.SIGKILL)
 
 
-def _guard(folder: Path) -> None:
-    worker = subprocess.Popen(command("work", folder), stdin=subprocess.DEVNULL)
-    ended = threading.Event()
-
-    def watch_worker() -> None:
-        try:
-            (folder / STATUS).write_text(str(worker.wait()))
-        finally:
-            ended.set()
-
-    def watch_exporter() -> None:
-        os.read(0, 1)  # nothing is ever sent: this returns when the pipe's other end closes
-        ended.set()
-
-    for watch in (watch_worker, watch_exporter):
-        threading.Thread(target=watch, daemon=True).start()
-    ended.wait()
-    kill_family(os.getpid())
+def _guard(worker: int) -> None:
+    os.read(0, 1)  # nothing is ever sent: this returns when the exporter's end of the pipe closes
+    kill_family(worker)
 
 
 class _Notices(logging.Handler):
@@ -75,6 +61,8 @@ class _Notices(logging.Handler):
 
 
 def _work(folder: Path) -> None:
+    subprocess.Popen(command("guard", os.getpid()), cwd=Path(sys.executable).parent)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     faulthandler.enable()
     sys.path[:] = json.loads((folder / PATHS).read_text())
     notices, logger = _Notices(), logging.getLogger("llmc")
@@ -99,5 +87,8 @@ def _work(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"guard": _guard, "work": _work}[sys.argv[1]](Path(sys.argv[2]))
+    if sys.argv[1] == "guard":
+        _guard(int(sys.argv[2]))
+    else:
+        _work(Path(sys.argv[2]))
     os._exit(0)  # a vendor's threads and destructors can hang or crash after the work is done

@@ -1,0 +1,158 @@
+"""Runs isolated jobs on a Ray cluster."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from llmc.errors import Error, InputError
+from llmc.exporter.jobs import worker
+from llmc.exporter.jobs.connection import connected
+from llmc.exporter.jobs.node import PIECE_BYTES, NodeJob, software
+from llmc.exporter.jobs.process import KEPT, Outcome
+from llmc.targets import target_packages
+from llmc.units import format_size
+
+if TYPE_CHECKING:
+    from llmc.inputs.options import ExportOptions
+    from llmc.targets.base import Job
+
+_TRIES = 3
+_TRANSFERS = 2  # at once, however many jobs are running: each holds a few pieces in the exporter's memory
+_POLL_SECONDS = 0.2
+_SURVEY_SECONDS = 120
+
+_logger = logging.getLogger("llmc")
+
+
+def check_cluster(options: ExportOptions) -> None:
+    """Refuses a cluster that cannot be reached, or whose nodes would not write what this machine does."""
+    if options.ray is None:
+        return
+    packages = [package for target in options.targets for package in target_packages(target)]
+    with connected(options.ray) as ray:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        survey = ray.remote(num_cpus=0, max_retries=0)(software)
+        answers = [
+            (node, survey.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)))
+            for node in _working_nodes(ray)
+        ]
+        for node, answer in [(node, task.remote(packages)) for node, task in answers]:
+            title = f"Ray node {node['NodeManagerAddress']}"
+            try:
+                _compare(title, ray.get(answer, timeout=_SURVEY_SECONDS), packages)
+            except ray.exceptions.RayTaskError as error:
+                raise InputError(
+                    f"{title} cannot run llmc: {_last_line(error)}. Install there the same llmc and extras as here."
+                ) from error
+            except ray.exceptions.RayError as error:  # a node that has only just died still counts as alive
+                _logger.warning("%s did not answer: %s", title, _last_line(error))
+
+
+def _working_nodes(ray: ModuleType) -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+
+
+def _compare(title: str, theirs: dict[str, str | None], packages: Sequence[str]) -> None:
+    differences = [
+        f"{name} is {theirs.get(name) or 'missing'} there and {version or 'missing'} here"
+        for name, version in software(packages).items()
+        if theirs.get(name) != version
+    ]
+    if differences:
+        raise InputError(f"{title} has other software: {'; '.join(differences)}. Install the same versions on both.")
+
+
+def _last_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].rstrip(".")
+
+
+class Cluster:
+    """Each try at a job is an actor, which keeps the job's files on its node and runs the same worker as here."""
+
+    def __init__(self, ray: ModuleType, packages: Sequence[str], time_limit: float, stop: threading.Event) -> None:
+        self._ray, self._packages, self._time_limit, self._stop = ray, packages, time_limit, stop
+        self._actors = ray.remote(num_cpus=1)(NodeJob)
+        self._transfers = threading.Semaphore(_TRANSFERS)
+
+    @property
+    def cores(self) -> int:
+        return int(sum(node["Resources"]["CPU"] for node in _working_nodes(self._ray)))
+
+    def run(self, title: str, job: Job, folder: Path) -> Outcome:
+        """As `run_worker` does, with `folder` copied to a node and the job's `makes` copied back."""
+        files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+        for tried in range(1, _TRIES + 1):
+            actor = self._actors.options(memory=job.memory or None).remote()
+            try:
+                outcome = self._try(actor, title, job, folder, files)
+                if not outcome.killed or tried == _TRIES:
+                    return outcome
+            except self._ray.exceptions.RayError as error:
+                if isinstance(error, self._ray.exceptions.RayTaskError):
+                    raise Error(f"The {title} failed on its Ray node: {_last_line(error)}. {KEPT}") from error
+                if tried == _TRIES:
+                    raise Error(f"The {title} lost its worker {tried} times: {_last_line(error)}. {KEPT}") from error
+            finally:
+                self._ray.kill(actor)
+            _logger.warning("The %s lost its worker or its Ray node. Trying again.", title)
+        raise AssertionError("the last try returns or raises")
+
+    def _try(self, actor: Any, title: str, job: Job, folder: Path, files: Sequence[Path]) -> Outcome:
+        opened = actor.open.remote(self._packages)
+        self._wait_for_a_node(opened, title, job)
+        _compare(f"The Ray node that took the {title}", self._get(opened), self._packages)
+        with self._transfers:
+            for path in files:
+                self._send(actor, path, path.relative_to(folder).as_posix())
+        outcome: Outcome = self._get(actor.run.remote(job.makes, self._time_limit))
+        if outcome.succeeded:
+            with self._transfers:
+                for file in job.makes:
+                    self._fetch(actor, file, folder / worker.WORK / file)
+        self._get(actor.close.remote())
+        return outcome
+
+    def _wait_for_a_node(self, opened: Any, title: str, job: Job) -> None:
+        """A busy cluster is waited for. One with no node large enough gets the time limit to grow one."""
+        deadline = None
+        while not self._is_ready(opened):
+            if any(node["Resources"].get("memory", 0) >= job.memory for node in _working_nodes(self._ray)):
+                deadline = None
+                continue
+            lack = f"No Ray node has a core and {format_size(job.memory)} of memory for the {title}"
+            if deadline is None:
+                _logger.warning("%s. Waiting for one to join.", lack)
+                deadline = time.monotonic() + self._time_limit
+            if time.monotonic() > deadline:
+                raise Error(f"{lack}. Add a larger node, or use more --chunks. {KEPT}")
+
+    def _send(self, actor: Any, path: Path, name: str) -> None:
+        with path.open("rb") as source:
+            for _ in range(0, path.stat().st_size or 1, PIECE_BYTES):
+                self._get(actor.append.remote(name, source.read(PIECE_BYTES)))
+
+    def _fetch(self, actor: Any, name: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as output:
+            while piece := self._get(actor.read.remote(name, output.tell())):
+                output.write(piece)
+        if piece is None:
+            path.unlink()
+
+    def _is_ready(self, reference: Any) -> bool:
+        if self._stop.is_set():
+            raise CancelledError
+        return bool(self._ray.wait([reference], timeout=_POLL_SECONDS)[0])
+
+    def _get(self, reference: Any) -> Any:
+        while not self._is_ready(reference):
+            pass
+        return self._ray.get(reference)

@@ -1,0 +1,60 @@
+"""What runs on a node of a cluster. It reads nothing of the exporter's disk: every file comes and goes in pieces."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import llmc
+from llmc.compiler.cache import WorkCache
+from llmc.exporter.jobs import worker
+from llmc.exporter.jobs.process import Outcome, installed_versions, run_worker
+
+PIECE_BYTES = 8 * 2**20
+
+
+def software(packages: Sequence[str]) -> dict[str, str | None]:
+    """What a node must have in common with the exporter, to write the same bytes."""
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(llmc.__file__).parent.rglob("*.py"))))
+    versions = installed_versions(packages)
+    return {
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "llmc": f"{llmc.__version__} (source {source.hexdigest()[:8]})",
+        # A local part tells builds of one release apart, such as torch for CPUs and for CUDA.
+        **{name: version and version.partition("+")[0] for name, version in versions.items()},
+    }
+
+
+class NodeJob:
+    """One try at one job. If its process is killed, the next user of the node's cache clears its folder."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+
+    def open(self, packages: Sequence[str]) -> dict[str, str | None]:
+        self._folder = self._stack.enter_context(self._stack.enter_context(WorkCache()).scratch())
+        return software(packages)
+
+    def append(self, file: str, piece: bytes) -> None:
+        (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
+        with (self._folder / file).open("ab") as output:
+            output.write(piece)
+
+    def run(self, makes: Sequence[str], time_limit: float) -> Outcome:
+        return run_worker(self._folder, makes, time_limit, threading.Event())
+
+    def read(self, file: str, offset: int) -> bytes | None:
+        """None for a file that the job did not write."""
+        path = self._folder / worker.WORK / file
+        if not path.is_file():
+            return None
+        with path.open("rb") as source:
+            source.seek(offset)
+            return source.read(PIECE_BYTES)
+
+    def close(self) -> None:
+        self._stack.close()
