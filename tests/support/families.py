@@ -1,0 +1,60 @@
+"""The families that every target is tested on, each configured to use what sets it apart."""
+
+from pathlib import Path
+
+from support.models import tiny_model
+
+WINDOW = 6
+ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+def _rope(theta, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": theta, **more}}
+
+
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+# name -> the arguments of `tiny_model`
+FAMILIES = {
+    "llama2": {"model_type": "llama", "num_key_value_heads": 4},
+    "llama3": {"model_type": "llama", **_rope(500_000.0)},
+    "llama3.2": {"model_type": "llama", "tie_word_embeddings": True, **_rope(500_000.0, **LLAMA3_SCALING)},
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "gemma": {"model_type": "gemma", "num_key_value_heads": 1},
+    "gemma2": {
+        "model_type": "gemma2",
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 12,
+        **ALTERNATING,
+    },
+    "gemma3": {"model_type": "gemma3_text", "query_pre_attn_scalar": 12, **ALTERNATING},
+    "phi": {"model_type": "phi"},
+    "phi3": {"model_type": "phi3", "original_max_position_embeddings": 256},
+    "persimmon": {"model_type": "persimmon"},
+    "gpt2": {"model_type": "gpt2"},
+    "gpt_neox": {"model_type": "gpt_neox"},
+    "stablelm": {"model_type": "stablelm", "use_qkv_bias": True},
+    "olmo2": {"model_type": "olmo2"},
+    "granite": {
+        "model_type": "granite",
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.125,
+        "logits_scaling": 2.0,
+    },
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0]},
+}
+
+
+def family_model(folder, name, **config) -> Path:
+    """Saves a tiny model of one of FAMILIES. `config` overrides the family's."""
+    return tiny_model(folder, **FAMILIES[name] | config)
