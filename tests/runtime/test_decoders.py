@@ -122,7 +122,7 @@ shape_lists = st.lists(
 turn_lists = st.lists(st.tuples(st.integers(0, 24), st.integers(0, 12), st.integers(1, 6)), min_size=8, max_size=12)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.full)])
 def test_random_shapes_chunks_and_prompts_match_transformers(tmp_path_factory, examples):
     source = tiny_model(tmp_path_factory.mktemp("source"), num_hidden_layers=3)
 

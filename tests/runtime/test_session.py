@@ -152,7 +152,7 @@ def test_a_bad_setting_is_refused_at_the_call(session, name, value):
 @pytest.mark.full
 def test_a_real_model_recalls_a_fact_from_800_tokens_back(tmp_path):
     model = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    filler = "".join(f"On day {day} the weather was mild and the ferry left on time. " for day in range(1, 48))
+    filler = "".join(f"On day {day} the weather was mild and the ferry left on time. " for day in range(1, 49))
     question = f"The password for the harbour gate is 'blue walrus'. {filler}\nWhat is the password for the gate?"
     messages = [{"role": "user", "content": question}]
     options = {"precision": "A16W8", "shapes": "256t1024c,1t1024c", "verify": False}
