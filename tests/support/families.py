@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from support.models import tiny_model
+from tests.support.models import tiny_model
 
 WINDOW = 6
 ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
