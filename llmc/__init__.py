@@ -12,6 +12,7 @@ _HOMES = {
     "Session": "llmc.runtime.session",
     "load": "llmc.runtime.session",
     "export": "llmc.exporter.api",
+    "verify": "llmc.verification.api",
 }
 
 __all__ = ["Error", "InputError", "QualityError", "UnsupportedError", "__version__"]

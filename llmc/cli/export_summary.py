@@ -82,4 +82,12 @@ def _summary_lines(bundle: Bundle, plan: Plan, summary: dict[str, Any]) -> Itera
 def _verification_lines(verification: dict[str, Any] | None) -> Iterator[str]:
     if verification is None:
         yield "  not verified"
-    # verify: one line for each target
+        return
+    for name, found in verification["targets"].items():
+        if found["ran"]:
+            loss = f"KL {found['kl']:.4f}, top-1 {found['top1']:.0%} over {found['tokens']} tokens"
+            yield f"  verified     {name}: {loss}, against {verification['reference']}"
+        else:
+            yield f"  not verified {name}"
+        if found["note"]:
+            yield f"               {found['note']}"

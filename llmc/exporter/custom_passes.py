@@ -21,4 +21,4 @@ class CustomPasses:
 
     def describe(self) -> list[dict[str, Any]]:
         """For the manifest."""
-        return [{"pass": step.name} for step in self._passes]
+        return [{"pass": step.name, "changes_model": step.changes_model} for step in self._passes]

@@ -29,6 +29,8 @@ from llmc.exporter.report import make_report, write_report
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.bundle import Bundle, write_manifest
 from llmc.units import format_memory
+from llmc.verification.export_check import Subject, verify_export
+from llmc.verification.sources import changing_passes, remember_source
 
 log = logging.getLogger("llmc")
 
@@ -70,7 +72,9 @@ class Export:
             raise InputError("The disk filled up during the export. Free some space and run it again.") from error
         if plan.max_memory and self.monitor.peak > plan.max_memory:
             log.warning("The export took %s, more than planned and allowed.", format_memory(self.monitor.peak))
-        return Bundle.open(plan.output)
+        bundle = Bundle.open(plan.output)
+        remember_source(bundle.manifest.model, prepared.model.checkpoint.folder, self.cache)
+        return bundle
 
     @cached_property
     def _prepared(self) -> Preparation:
@@ -112,5 +116,8 @@ class Export:
         write_report(folder, make_report(plan, compiled, folder, self.monitor, context.findings, verification))
         sizing.check_size(folder, options.targets, options.max_size)
 
-    def _verify(self, folder: Path, prepared: Preparation, compiled: Compilation) -> dict[str, Any] | None:
-        return None  # verify: fill this in
+    def _verify(self, folder: Path, prepared: Preparation, compiled: Compilation) -> dict[str, Any]:
+        bundle = Bundle.open(folder)
+        source, changed_by = prepared.model.source, changing_passes(bundle.manifest)
+        subject = Subject(bundle, source, compiled.traced, compiled.float_program, compiled.lowered, changed_by)
+        return verify_export(subject, prepared.context, prepared.plan.memory.verification_room, self.options.max_kl)

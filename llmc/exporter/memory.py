@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from llmc.compiler.calibration.cost import activation_bytes, observation_bytes
 from llmc.exporter import machine
@@ -12,6 +13,7 @@ from llmc.exporter.plan import MemoryPlan
 from llmc.inputs.options import ExportOptions
 from llmc.passes.quantize.cost import fitting_bytes, sensitivity_bytes
 from llmc.units import MIB
+from llmc.verification.memory import verification_memory
 
 # Code pages of kernels not yet touched, thread stacks, and what the allocator keeps between phases.
 _SLACK = 56 * MIB
@@ -45,9 +47,10 @@ def plan_memory(
         limit = min(options.max_memory, resident + machine.free_memory())
         workers = max((count for count in range(1, _usable_cores() + 1) if writing(count) <= limit), default=1)
     phases["writing"] = writing(workers)
+    verification_room = min(options.max_memory or sys.maxsize, resident + machine.free_memory()) - base
     if options.verify:
-        phases["verification"] = base + 0  # verify: call verification_memory here
-    return MemoryPlan(phases, resident, workers, spill)
+        phases["verification"] = base + verification_memory(compiled.lowered, verification_room)
+    return MemoryPlan(phases, resident, workers, spill, verification_room)
 
 
 def _usable_cores() -> int:

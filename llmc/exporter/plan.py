@@ -40,6 +40,7 @@ class MemoryPlan:
     at_start: int
     workers: int
     spill: bool  # calibration keeps its activations on disk
+    verification_room: int  # what verification may add, which decides whether it runs a model whole
 
     @property
     def peak(self) -> int:

@@ -49,6 +49,10 @@ class StageRunner:
             graph.feed[past][:, :, window.start : window.end] = outputs[new][:, :, : window.count]
         return np.array(outputs[self._output], np.float32)
 
+    def unload(self) -> None:
+        """Releases the graphs, and keeps the cache."""
+        self._graphs.clear()
+
     def close(self) -> None:
         """Releases the graphs and the cache."""
         self._graphs.clear()

@@ -1,0 +1,81 @@
+"""`llmc.verify`. Checking files alone imports neither torch nor transformers."""
+
+from __future__ import annotations
+
+import logging
+import os
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from llmc.compiler.progress import Progress
+from llmc.errors import InputError
+from llmc.runtime.bundle import MANIFEST_NAME, Bundle
+from llmc.verification.gates import check_kl
+
+log = logging.getLogger("llmc")
+
+
+def verify(
+    bundle: str | os.PathLike[str],
+    model: str | Path | None = None,
+    *,
+    text: str | Path | None = None,
+    windows: int | None = None,
+    window: int | None = None,
+    max_kl: float | None = None,
+    files_only: bool = False,
+    target: str | None = None,
+    device: str | None = None,
+    offload: int | None = None,
+    threads: int | None = None,
+    flexible: bool = False,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Checks a bundle's files, then compares it with its source model. Returns what `llmc verify --json` prints.
+
+    model       the source, where the manifest and the cache do not lead to it
+    text        a file to measure on, cut into `windows` runs of `window` tokens; by default a short shipped sample
+    max_kl      raises QualityError above this
+    files_only  checks sizes and hashes, and nothing else
+    flexible    runs the one graph with a free token count, where the default is the static graphs, a stage at a time
+    """
+    for name, value, least in (("windows", windows, 1), ("window", window, 2), ("threads", threads, 1)):
+        if value is not None and (type(value) is not int or value < least):
+            raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    check_limit(max_kl, files_only)
+    if files_only and (model or text):
+        raise InputError("--files-only runs no model, so it has no use for --model or --text. Remove one or the other.")
+    opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+    name = opened.target_name(target)
+    if files_only:
+        return _check_files(opened, target)
+
+    from llmc.verification.long_form import Placement, measure, text_windows
+
+    ids = text_windows(opened, text, windows, window)
+    result = _check_files(opened, name)
+    placement = Placement(name, device, offload, threads, flexible)
+    result |= measure(opened, model, trust_remote_code, ids, placement, progress or Progress())
+    result["text"] = Path(text).name if text else None
+    if max_kl is not None:
+        check_kl(name, result, max_kl)
+    return result
+
+
+def check_limit(max_kl: float | None, files_only: bool) -> None:
+    if max_kl is not None and (not isinstance(max_kl, Real) or not float(max_kl) >= 0):
+        raise InputError(f"--max-kl must be a number, 0 or more, not {max_kl!r}.")
+    if max_kl is not None and files_only:
+        raise InputError("--files-only runs no model, so it cannot check --max-kl. Remove one of the two.")
+
+
+def _check_files(bundle: Bundle, target: str | None) -> dict[str, Any]:
+    bundle.check_files(target=target)
+    files = bundle.files(target)
+    present = {path.relative_to(bundle.path).as_posix() for path in bundle.path.rglob("*") if path.is_file()}
+    unlisted = sorted(present - {*bundle.manifest.files, MANIFEST_NAME, "report.json", "report.html"})
+    if unlisted:
+        log.warning("The manifest does not list %d file(s), such as %r.", len(unlisted), unlisted[0])
+    return {"files": len(files), "bytes": sum(entry.size for entry in files.values()), "unlisted_files": unlisted}

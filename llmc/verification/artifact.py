@@ -1,0 +1,84 @@
+"""Runs a bundle's written graphs on their real engine, holding as little of them as it can."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmc.compiler.memory import release_memory
+from llmc.errors import Error
+from llmc.runtime.engines.base import Engine
+from llmc.runtime.manifest import Stage
+from llmc.runtime.stages import StageRunner, engine_failure
+from llmc.runtime.windows import Window
+
+
+def run_stage(
+    engine: Engine, stage: Stage, device: str, sequences: Sequence[Tensor], windows: Sequence[Window]
+) -> Iterator[Tensor]:
+    """The stage's output for each sequence in turn. For a lone sequence, one graph is loaded at a time."""
+    runners = _Runners(engine, stage, device)
+    try:
+        for sequence in sequences:
+            x, outputs = sequence.numpy(), np.empty(0, np.float32)
+            for runner, steps in runners.for_windows(windows):
+                for window in steps:
+                    if stage.role == "head":
+                        rows = runner.run(x[window.start + window.skip : window.end])
+                    else:
+                        rows = runner.run(window.take(x), window)[window.skip : window.count]
+                    if not outputs.size:
+                        outputs = np.empty((len(x), rows.shape[1]), np.float32)
+                    outputs[window.start + window.skip : window.end] = rows
+                if len(sequences) == 1:
+                    runner.unload()
+                    release_memory()
+            yield torch.from_numpy(outputs)
+    finally:
+        runners.close()
+        release_memory()
+
+
+class _Runners:
+    """A stage with no cache would choose its own graphs, so each of them gets a runner that knows no other."""
+
+    def __init__(self, engine: Engine, stage: Stage, device: str) -> None:
+        parts = [stage] if stage.caches else [replace(stage, graphs=[graph]) for graph in stage.graphs]
+        self._runners = [StageRunner(engine, part, device) for part in parts]
+
+    def for_windows(self, windows: Sequence[Window]) -> Iterator[tuple[StageRunner, Iterator[Window]]]:
+        for (runner, _), steps in groupby(windows, lambda window: (self._nearest(window), window.shape)):
+            yield runner, steps
+
+    def _nearest(self, window: Window) -> StageRunner:
+        return min(self._runners, key=lambda runner: abs(runner.stage.graphs[0].tokens - window.shape.tokens))
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+
+
+def run_whole(
+    engine: Engine, sequences: Sequence[Tensor], steps: Sequence[tuple[int, int]]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Feeds each sequence to the flexible graph in `steps` (start, end).
+
+    Gives each step's logits, with their rows among all the sequences' tokens. They are valid until the next step.
+    """
+    action = f"load {engine.target.flexible}"
+    try:
+        model = engine.load_flexible()
+        action = f"run {engine.target.flexible}"
+        for number, ids in enumerate(sequences):
+            for start, end in steps:
+                logits = np.require(model.run(ids[start:end].numpy(), start, end - start), np.float32, "W")
+                yield slice(number * len(ids) + start, number * len(ids) + end), torch.from_numpy(logits)
+    except Error:
+        raise
+    except Exception as error:
+        raise engine_failure(action, error) from error

@@ -1,0 +1,158 @@
+"""The short check that ends every export. Its three comparisons keep the causes of a difference apart."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.cache import digest
+from llmc.compiler.code_identity import package_identity
+from llmc.compiler.ir import Program
+from llmc.compiler.memory import release_memory
+from llmc.compiler.pipeline import Context
+from llmc.compiler.trace import SourceNetwork
+from llmc.errors import QualityError
+from llmc.runtime.bundle import Bundle
+from llmc.runtime.engines import open_engine
+from llmc.units import format_memory
+from llmc.verification.comparison import LogitError, Logits, column_ranges, rms
+from llmc.verification.gates import check_kl, warn_of_large_loss
+from llmc.verification.interpreted import interpret
+from llmc.verification.lowering import Lowered, LoweringCheck, probe_windows
+from llmc.verification.memory import runs_whole, whole_memory
+from llmc.verification.probe import sample_ids
+from llmc.verification.reference import Reference
+
+log = logging.getLogger("llmc")
+
+TRACE_TOLERANCE = 1e-3
+
+_KIND, _FILE = "verification", "result.json"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What an export made, and from what."""
+
+    bundle: Bundle
+    source: SourceNetwork
+    traced: Program
+    float_program: Program  # after every pass that comes before quantization
+    lowered: Sequence[Lowered]
+    changed_by: Sequence[str] = ()  # the passes that change the model on purpose
+
+
+def verify_export(subject: Subject, context: Context, room: int, max_kl: float | None = None) -> dict[str, Any]:
+    """The report's `verification`. `room` is what `verification_memory` was given."""
+    whole = {item.target.name: runs_whole(item, room) for item in subject.lowered}
+    ids = sample_ids(subject.bundle, max(probe_windows(item.target)[-1].end for item in subject.lowered))
+    key = _key(subject, ids, whole)
+    if entry := context.cache.get(_KIND, key):
+        result: dict[str, Any] = json.loads((entry / _FILE).read_bytes())
+    else:
+        result = _measure(subject, torch.tensor(ids), whole, context)
+        with context.cache.put(_KIND, key, subject.bundle.manifest.model.name) as folder:
+            (folder / _FILE).write_text(json.dumps(result))
+    for name, found in result["targets"].items():
+        if found["ran"]:
+            check_kl(name, found, max_kl)
+            if max_kl is None:
+                warn_of_large_loss(name, found)
+        elif max_kl is not None:
+            raise QualityError(
+                f"--max-kl cannot be checked, because the {name} target was not run. {found['note']} "
+                "Export without the limit, then run `llmc verify --max-kl` where the bundle can run."
+            )
+        else:
+            log.warning("The %s target was not run, so it is not verified. %s", name, found["note"])
+    return result | {"max_kl": max_kl, "cached": entry is not None}
+
+
+def _key(subject: Subject, ids: list[int], whole: dict[str, bool]) -> str:
+    programs = [subject.traced, subject.float_program, *(item.program for item in subject.lowered)]
+    return digest(
+        asdict(subject.bundle.manifest),  # the hashes of the bundle's files and of the source's, and the versions
+        [[stage.graph.key for stage in program.stages] for program in programs],
+        [asdict(item.target.checking()) for item in subject.lowered],
+        [ids, whole, list(subject.changed_by)],
+        package_identity("verification", "compiler", "runtime"),
+    )
+
+
+def _measure(subject: Subject, ids: Tensor, whole: dict[str, bool], context: Context) -> dict[str, Any]:
+    release_memory()
+    with context.progress.task("Verifying the trace", 3 if subject.changed_by else 2) as advance:
+        model = Reference(subject.source)
+        states = model.run(ids[None], advance=lambda layers: advance(layers / model.layer_count))
+        reference = Logits(states.final, model.vocabulary, model.logits)
+        checked = subject.traced if subject.changed_by else subject.float_program
+        error = _distance(reference, interpret(checked, ids, advance))
+        if error > TRACE_TOLERANCE:
+            raise _wrong_program(subject, error, _distance(reference, interpret(subject.traced, ids)))
+        if subject.changed_by:
+            reference = interpret(subject.float_program, ids, advance)
+    release_memory()
+    return {
+        "tokens": len(ids),
+        "trace": {"error": error, "tolerance": TRACE_TOLERANCE},
+        "changed_by": list(subject.changed_by),
+        "reference": "the float program" if subject.changed_by else "transformers",
+        "targets": {
+            item.target.name: _check_target(subject.bundle, item, ids, reference, whole[item.target.name], context)
+            for item in subject.lowered
+        },
+    }
+
+
+def _distance(expected: Logits, actual: Logits) -> float:
+    """The error of the worst token."""
+    if expected.columns != actual.columns:
+        return math.inf
+    tokens = len(expected.final)
+    rows, error = slice(0, tokens), LogitError(tokens)
+    for start, stop in column_ranges(tokens, expected.columns):
+        error.add(rows, start, expected.block(rows, start, stop), actual.block(rows, start, stop))
+    return rms(error.by_token().max())
+
+
+def _wrong_program(subject: Subject, error: float, traced_error: float) -> QualityError:
+    limit = f"and may be {TRACE_TOLERANCE:.1%}"
+    if traced_error > TRACE_TOLERANCE:
+        return QualityError(
+            f"Wrong trace: llmc's reading of this {subject.source.model_type} model gives logits {traced_error:.2%} "
+            f"from those of transformers, {limit}. The model does something that llmc misreads, so no export of it "
+            "would be right. Report it, with its config.json."
+        )
+    return QualityError(
+        f"Wrong pass: the model as traced matches transformers, but after the passes its logits are {error:.2%} away, "
+        f"{limit}. If a pass of yours means to change the model, give it `changes_model = True`. "
+        "Otherwise --dump-ir shows what each pass did."
+    )
+
+
+def _check_target(
+    bundle: Bundle, item: Lowered, ids: Tensor, reference: Logits, whole: bool, context: Context
+) -> dict[str, Any]:
+    name, checking, entry = item.target.name, item.target.checking(), item.build.entry
+    if not checking.runs:
+        return {"ran": False, "note": checking.note}
+    notes = [checking.note]
+    if entry.flexible and not whole:
+        notes.append(
+            f"{entry.flexible} can only be loaded whole, which takes about {format_memory(whole_memory(item))}, so it "
+            f"was not run. `llmc verify{' --flexible' if entry.stages else ''}` runs it."
+        )
+    note = " ".join(filter(None, notes))
+    if not entry.stages and not whole:
+        return {"ran": False, "note": f"{note} An export does too, where --max-memory and the machine allow."}
+    with context.progress.task(f"Verifying {name}", 1) as advance:
+        found = LoweringCheck(item, open_engine(bundle, name), ids, reference).run(whole, advance)
+    release_memory()
+    return {"ran": True, "device": checking.device, "note": note, **found}

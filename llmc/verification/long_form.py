@@ -1,0 +1,145 @@
+"""`llmc verify`, from the user's text and model to the figures."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.cache import WorkCache
+from llmc.compiler.memory import release_memory
+from llmc.compiler.progress import Progress
+from llmc.compiler.trace import SourceNetwork
+from llmc.errors import InputError, UnsupportedError
+from llmc.inputs.textfile import open_text
+from llmc.runtime.bundle import Bundle
+from llmc.runtime.engines import open_engine
+from llmc.runtime.engines.base import Engine
+from llmc.runtime.placement import choose_device, place_stages
+from llmc.runtime.text import Tokenizer
+from llmc.verification.comparison import Logits, Loss, summarize
+from llmc.verification.probe import sample_ids
+from llmc.verification.reference import Reference
+from llmc.verification.scoring import batches, chunk_errors, reference_states, score_stages, score_whole
+from llmc.verification.sources import changing_passes, find_source
+
+log = logging.getLogger("llmc")
+
+WINDOWS, WINDOW = 8, 512
+SAMPLE_TOKENS = 1024
+
+_SPARE_TOKENS = 256  # near the place where reading stopped, tokens may differ from the whole text's
+
+
+@dataclass(frozen=True)
+class Placement:
+    target: str
+    device: str | None
+    offload: int | None
+    threads: int | None
+    flexible: bool
+
+
+def text_windows(bundle: Bundle, text: str | Path | None, windows: int | None, window: int | None) -> Tensor:
+    """[windows, tokens], from the start of the text."""
+    context = bundle.manifest.context
+    length = window or min(WINDOW, context)
+    if not 2 <= length <= context:
+        raise InputError(f"A window of {length} tokens does not fit this bundle's cache of {context}. Lower --window.")
+    count = windows or (WINDOWS if text else min(WINDOWS, max(1, SAMPLE_TOKENS // length)))
+    if not text:
+        if count * length > SAMPLE_TOKENS:
+            raise InputError(
+                f"The shipped sample gives {SAMPLE_TOKENS} tokens. For {count} x {length}, name a file with --text."
+            )
+        return torch.tensor(sample_ids(bundle, count * length)).view(count, length)
+    ids = _leading_tokens(bundle, text, count * length)
+    if len(ids) < 2:
+        raise InputError(f"{text} holds {len(ids)} token(s), and the comparison needs at least 2. Give a longer text.")
+    if len(ids) < count * length:
+        length = min(length, len(ids))
+        count = len(ids) // length
+        log.warning(
+            "%s holds only %d tokens, so the figures rest on %d window(s) of %d.", text, len(ids), count, length
+        )
+    return torch.tensor(ids[: count * length]).view(count, length)
+
+
+def _leading_tokens(bundle: Bundle, path: str | Path, count: int) -> list[int]:
+    if not Tokenizer.exists(bundle.path):
+        raise InputError(f"{bundle.path} has no tokenizer, so it takes no text. Leave out --text to use random ids.")
+    tokenizer, text, ids = Tokenizer(bundle.path), "", list[int]()
+    with open_text(path) as file:
+        while len(ids) < count + _SPARE_TOKENS and (more := file.read(max(len(text), 2**16))):
+            text += more
+            ids = tokenizer.encode(text, special_tokens=False)
+    if (highest := max(ids[:count], default=0)) >= bundle.manifest.model.vocab_size:
+        raise InputError(
+            f"{path} holds {tokenizer.decode([highest], True)!r}, which the model has no row for. Remove it."
+        )
+    return ids[:count]
+
+
+def measure(
+    bundle: Bundle, model: str | Path | None, trust_remote_code: bool, ids: Tensor, where: Placement, progress: Progress
+) -> dict[str, Any]:
+    engine = open_engine(bundle, where.target, where.threads)
+    device = choose_device(engine, where.device)
+    devices = place_stages(engine, device, where.offload)
+    whole = _runs_whole(engine, where, device)
+    if changed_by := changing_passes(bundle.manifest):
+        log.warning("%s changed this model on purpose, and the figures include that change.", ", ".join(changed_by))
+    losses: list[Loss] = []
+    chunks: list[dict[str, Any]] = []
+    with WorkCache() as cache:
+        checkpoint = find_source(bundle.manifest.model, model, cache, trust_remote_code)
+        transformers = Reference(SourceNetwork(checkpoint, cache.file_digest, trust_remote_code))
+        if transformers.vocabulary != bundle.manifest.model.vocab_size:
+            raise UnsupportedError(
+                "A pass changed the size of the vocabulary, so the logits cannot be compared with the source's. "
+                "The export's own check, in report.json, covers this bundle."
+            )
+        for batch in batches(ids):
+            with progress.task("Running transformers", 1) as advance:
+                states = reference_states(transformers, bundle.manifest.model, batch, cache, advance)
+            release_memory()
+            reference = Logits(states.final, transformers.vocabulary, transformers.logits)
+            losses.append(Loss(batch))
+            with progress.task(f"Running {where.target}", 1) as advance:
+                if whole:
+                    score_whole(engine, batch, reference, losses[-1], advance)
+                else:
+                    outputs = score_stages(engine, devices, batch, reference, losses[-1], advance)
+                    chunks = chunks or chunk_errors(engine, outputs, states)
+    return {
+        "model": bundle.manifest.model.name,
+        "target": where.target,
+        "device": device,
+        "engine": engine.devices()[device],
+        "graphs": "flexible" if whole else "static",
+        "windows": ids.shape[0],
+        "window": ids.shape[1],
+        **summarize(losses),
+        "chunks": chunks,
+        "error_enters": _where_error_enters(chunks),
+        "changed_by": changed_by,
+    }
+
+
+def _runs_whole(engine: Engine, where: Placement, device: str) -> bool:
+    if where.flexible and not engine.target.flexible:
+        raise UnsupportedError(f"The {where.target} target has static graphs only. Leave out --flexible.")
+    if where.flexible and device != "cpu":
+        raise UnsupportedError("The flexible graph runs on a CPU only. Leave out --flexible or --device.")
+    return where.flexible or not engine.target.stages
+
+
+def _where_error_enters(chunks: list[dict[str, Any]]) -> str | None:
+    broken = next((chunk for chunk in chunks if math.isinf(chunk["error"])), None)
+    worst = broken or max(chunks, key=lambda chunk: chunk["added"], default=None)
+    return worst["name"] if worst else None

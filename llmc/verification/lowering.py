@@ -1,0 +1,119 @@
+"""Checks one target's written graphs against the program that they were lowered from."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from llmc.compiler.interpreter import run_graph
+from llmc.compiler.ir import Program
+from llmc.compiler.progress import Advance
+from llmc.errors import QualityError
+from llmc.runtime.engines.base import Engine
+from llmc.runtime.manifest import Stage
+from llmc.runtime.windows import Window
+from llmc.targets.base import Build, Target
+from llmc.verification.artifact import run_stage, run_whole
+from llmc.verification.comparison import LogitError, Logits, Loss, compare, rms, stage_error, summarize
+from llmc.verification.interpreted import body_and_head, head_logits, interpret
+from llmc.verification.probe import new_tokens, phases, plan_probe
+
+# A whole model adds up the errors of its stages.
+WHOLE_MODEL_FACTOR = 2
+
+
+class Lowered(Protocol):
+    @property
+    def target(self) -> Target: ...
+    @property
+    def program(self) -> Program: ...
+    @property
+    def build(self) -> Build: ...
+
+
+def probe_windows(target: Target) -> list[Window]:
+    return plan_probe(target.options.shapes, target.checking().max_tokens)
+
+
+class LoweringCheck:
+    """Runs the probe once. A wrong lowering raises. The loss against `reference` is measured on the way."""
+
+    def __init__(self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits) -> None:
+        self._item, self._engine, self._reference = item, engine, reference
+        self._checking = item.target.checking()
+        self._windows = probe_windows(item.target)
+        self._ids = ids[: self._windows[-1].end]
+        self._loss = Loss(self._ids[None])
+
+    def run(self, flexible: bool, advance: Advance) -> dict[str, Any]:
+        """`advance` gets shares that add up to 1."""
+        result: dict[str, Any] = {"tolerance": self._checking.tolerance, "stages": [], "shapes": []}
+        if self._engine.target.stages:
+            result["stages"], expected = self._check_stages(advance)
+            result["shapes"] = list(dict.fromkeys(str(window.shape) for window in self._windows))
+        else:
+            expected = interpret(self._item.program, self._ids, advance)
+        if flexible:
+            result["flexible_error"] = self._check_whole(expected)
+            result["flexible_tolerance"] = WHOLE_MODEL_FACTOR * self._checking.tolerance
+        return result | summarize([self._loss])
+
+    def _check_stages(self, advance: Advance) -> tuple[list[dict[str, Any]], Logits]:
+        """Each stage gets the engine's own last output, so an error is charged to the stage that made it."""
+        graphs = {stage.name: stage.graph for stage in self._item.program.stages}
+        stages = self._engine.target.stages
+        total = sum(stage.weight_bytes + 1 for stage in stages)
+        x, column, found = self._ids, 0, []
+        for stage in stages:
+            [actual] = run_stage(self._engine, stage, self._checking.device, [x], self._windows)
+            if stage.role == "head":
+                errors = self._head_errors(head_logits([graphs[stage.name]], x), actual, column)
+                column += actual.shape[1]
+            else:
+                errors, x = stage_error(x, run_graph(graphs[stage.name], x), actual), actual
+            del actual
+            error = self._judge(describe_stage(stage), errors, self._checking.tolerance)
+            found.append({"name": stage.name, "layers": stage.layers, "error": error})
+            advance((stage.weight_bytes + 1) / total)
+        return found, head_logits(body_and_head(self._item.program)[1], x)
+
+    def _head_errors(self, expected: Logits, actual: Tensor, column: int) -> Tensor:
+        rows, error = slice(0, len(actual)), LogitError(len(actual))
+        compare(expected, rows, 0, actual, error)
+        compare(self._reference, rows, column, actual, self._loss)
+        return error.by_token(whole_rows=False)
+
+    def _check_whole(self, expected: Logits) -> float:
+        error = LogitError(len(self._ids))
+        for rows, actual in run_whole(self._engine, [self._ids], new_tokens(self._windows)):
+            compare(expected, rows, 0, actual, error)
+            if not self._engine.target.stages:
+                compare(self._reference, rows, 0, actual, self._loss)
+        return self._judge(
+            self._engine.target.flexible, error.by_token(), WHOLE_MODEL_FACTOR * self._checking.tolerance
+        )
+
+    def _judge(self, part: str, errors: Tensor, tolerance: float) -> float:
+        by_phase = {phase: rms(errors[rows]) for phase, rows in phases(self._windows).items()}
+        for phase, error in by_phase.items():
+            if error > tolerance:
+                problem = (
+                    f"is {error:.2%} from the quantized program on the same input, and may be {tolerance:.2%}"
+                    if math.isfinite(error)
+                    else "gives values that are not finite"
+                )
+                raise QualityError(
+                    f"Wrong lowering: the {self._item.target.name} target's {part} {problem} ({phase}). "
+                    "The fault is in the target or its engine, not in quantization. More --chunks narrow it down, and "
+                    "another precision or target may avoid it. --no-verify keeps the bundle for study."
+                )
+        return max(by_phase.values())
+
+
+def describe_stage(stage: Stage) -> str:
+    if not stage.layers:
+        return stage.name
+    first, last = stage.layers[0], stage.layers[-1]
+    return f"{stage.name} (layer {first})" if first == last else f"{stage.name} (layers {first} to {last})"

@@ -1,0 +1,70 @@
+"""Predicts what the short check takes on top of the exporter's own memory, and what it can afford to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llmc.compiler.ir import Graph
+from llmc.units import MIB
+from llmc.verification.interpreted import body_and_head
+from llmc.verification.lowering import Lowered, probe_windows
+
+_FLOAT = 4
+_FIXED = 60 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
+_LIVE_ACTIVATIONS = 5
+_SMALL_MODEL = 512 * MIB  # one that takes no more is run whole, even though its stages take less
+
+
+def verification_memory(lowered: Sequence[Lowered], room: int) -> int:
+    """`room` is what the budget and the machine leave beside the exporter."""
+    needs = [_streaming_memory(item) for item in lowered]
+    for item in lowered:
+        if item.target.checking().runs:
+            needs += [_static_memory(item), whole_memory(item) if runs_whole(item, room) else 0]
+    return max(needs)
+
+
+def runs_whole(item: Lowered, room: int) -> bool:
+    """Whether the flexible graph is checked. It cannot be loaded in parts."""
+    entry = item.build.entry
+    if not entry.flexible:
+        return False
+    needed, static = whole_memory(item), _static_memory(item)
+    affordable = needed <= room
+    return affordable if not entry.stages else needed <= static or (affordable and needed <= _SMALL_MODEL)
+
+
+def whole_memory(item: Lowered) -> int:
+    stages, windows = item.program.stages, probe_windows(item.target)
+    engine = max(item.target.engine_memory(stage) for stage in stages)
+    # What the engine takes for itself is paid once, so the other stages add only in step with their weights.
+    weights = sum(stage.weight_bytes for stage in stages) - max(stage.weight_bytes for stage in stages)
+    cache = sum(_cache_memory(stage.graph, item) for stage in stages)
+    vocabulary = sum(head.output.size for head in body_and_head(item.program)[1])
+    logits = 2 * _FLOAT * vocabulary * max(window.count for window in windows)
+    return _FIXED + engine + 3 * weights // 2 + cache + logits
+
+
+def _static_memory(item: Lowered) -> int:
+    if not item.build.entry.stages:
+        return 0
+    tokens = probe_windows(item.target)[-1].end
+    return _FIXED + max(
+        item.target.engine_memory(stage)
+        + _cache_memory(stage.graph, item)
+        + 3 * _FLOAT * tokens * stage.graph.output.size
+        for stage in item.program.stages
+    )
+
+
+def _streaming_memory(item: Lowered) -> int:
+    """Of transformers and the interpreter, which hold activations and a tile of a weight."""
+    tokens = probe_windows(item.target)[-1].end
+    nodes = [node for graph in body_and_head(item.program)[0] for node in graph]
+    widest = max(node.shape[0] * tokens if node.op == "attention" else node.size for node in nodes)
+    return _FIXED + _LIVE_ACTIVATIONS * _FLOAT * tokens * widest
+
+
+def _cache_memory(graph: Graph, item: Lowered) -> int:
+    positions = sum({window.shape.cache for window in probe_windows(item.target)})
+    return _FLOAT * positions * sum(part.size for node in graph.find("attention") for part in node.inputs[1:])

@@ -1,0 +1,75 @@
+"""The tokens and steps of the short check that ends an export."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from itertools import cycle, groupby, islice
+from pathlib import Path
+
+from llmc.runtime.bundle import Bundle
+from llmc.runtime.text import Tokenizer
+from llmc.runtime.windows import Window
+from llmc.shapes import Shape
+
+SAMPLE = Path(__file__).with_name("sample.txt")
+
+MOST_TOKENS = 320
+_FEWEST_PROMPT_TOKENS = 48
+_PAST_THE_EDGE = 16
+_OTHER_SHAPE_TOKENS = 4
+
+
+def sample_ids(bundle: Bundle, count: int) -> list[int]:
+    """The start of the shipped text, or seeded random ids for a bundle that cannot encode it."""
+    vocabulary = bundle.manifest.model.vocab_size
+    if Tokenizer.exists(bundle.path):
+        ids = [token for token in Tokenizer(bundle.path).encode(SAMPLE.read_text("utf-8")) if token < vocabulary]
+        if ids:
+            return list(islice(cycle(ids), count))
+    return random.Random(0).choices(range(vocabulary), k=count)
+
+
+def plan_probe(shapes: Sequence[Shape], max_tokens: int | None = None) -> list[Window]:
+    """A prompt that takes the widest shape at least twice, and a few tokens in every other shape that has room.
+
+    Each shape's steps come together, so that its graph is loaded once.
+    """
+    most = max(2, min(max_tokens or MOST_TOKENS, MOST_TOKENS))
+    ordered = sorted(shapes, key=lambda shape: (shape.cache, -shape.tokens))
+    widest = max(ordered, key=lambda shape: shape.tokens)
+    windows: list[Window] = []
+    start = 0
+    for index, shape in enumerate(ordered):
+        later = ordered[index + 1 :]
+        rivals = sum(other.cache == shape.cache for other in later)
+        room = min(most, shape.cache) - start
+        fair = min(_fair_share(most - start, len(later)), _fair_share(shape.cache - start, rivals))
+        wanted = max(shape.tokens + _PAST_THE_EDGE, _FEWEST_PROMPT_TOKENS) if shape == widest else _OTHER_SHAPE_TOKENS
+        count = min(wanted, max(fair, 1), room)
+        # Where one step could take the whole prompt, it is cut short, so that a second one reads the cache.
+        step = count - count // 4 if shape == widest and count <= shape.tokens else shape.tokens
+        end = start + count
+        while start < end:
+            first, stop = min(start, shape.cache - shape.tokens), min(start + step, end)
+            windows.append(Window(shape, first, stop - first, start - first))
+            start = stop
+    return windows
+
+
+def _fair_share(tokens: int, others: int) -> int:
+    """What one shape may take of `tokens`, when so many other shapes are still to come."""
+    return max(tokens - _OTHER_SHAPE_TOKENS * others, tokens // (others + 1))
+
+
+def new_tokens(windows: Sequence[Window]) -> list[tuple[int, int]]:
+    return [(window.start + window.skip, window.end) for window in windows]
+
+
+def phases(windows: Sequence[Window]) -> dict[str, slice]:
+    """The tokens of each shape, its first window apart. Each is judged alone, so many good ones hide no bad ones."""
+    found = {}
+    for (shape, cached), steps in groupby(windows, lambda window: (window.shape, window.start + window.skip > 0)):
+        ranges = new_tokens(list(steps))
+        found[f"{shape}, {'reading the cache' if cached else 'first window'}"] = slice(ranges[0][0], ranges[-1][1])
+    return found

@@ -1,0 +1,66 @@
+"""Finds the checkpoint that a bundle was made from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from llmc.compiler.cache import WorkCache, digest
+from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
+from llmc.errors import InputError
+from llmc.runtime.manifest import Manifest, SourceModel
+
+_KIND, _FILE = "source", "folder"
+
+
+def remember_source(model: SourceModel, folder: Path, cache: WorkCache) -> None:
+    """Notes where a local checkpoint is. A bundle holds no path, so only this cache can."""
+    if not model.revision and _remembered(model, cache) != folder.absolute():
+        cache.discard(_KIND, digest(model.files))
+        with cache.put(_KIND, digest(model.files), f"where {model.name} is") as entry:
+            (entry / _FILE).write_bytes(os.fsencode(folder.absolute()))
+
+
+def find_source(model: SourceModel, given: str | Path | None, cache: WorkCache, trust_remote_code: bool) -> Checkpoint:
+    """Opens `given`, or what the manifest names, and refuses it unless its files are the ones that were exported."""
+    place = given or (model.name if model.revision else _remembered(model, cache))
+    if place is None:
+        raise InputError(
+            f"This bundle was made from a local folder called {model.name}, and llmc does not know where that is. "
+            "Name it with --model, or check the bundle's own files alone with --files-only."
+        )
+    revision = None if os.path.exists(os.path.expanduser(place)) else model.revision or None  # noqa: PTH110, PTH111
+    checkpoint = open_checkpoint(place, revision, trust_remote_code=trust_remote_code)
+    checkpoint.fetch_weights()
+    if difference := _difference(model.files, checkpoint, cache):
+        raise InputError(
+            f"{place} is not the model that this bundle was made from: {difference}. "
+            f"Name {model.name}{f' at revision {model.revision}' if model.revision else ' as it was then'} "
+            "with --model, or export again."
+        )
+    return checkpoint
+
+
+def changing_passes(manifest: Manifest) -> list[str]:
+    """The passes that made the bundle differ from its source on purpose."""
+    passes = manifest.recipe.get("passes") or []
+    return [str(item.get("pass")) for item in passes if isinstance(item, dict) and item.get("changes_model")]
+
+
+def _remembered(model: SourceModel, cache: WorkCache) -> Path | None:
+    entry = cache.get(_KIND, digest(model.files))
+    folder = entry and Path(os.fsdecode((entry / _FILE).read_bytes()))
+    return folder if folder and folder.is_dir() else None
+
+
+def _difference(files: Mapping[str, str], checkpoint: Checkpoint, cache: WorkCache) -> str | None:
+    for name, expected in files.items():
+        if not (checkpoint.folder / name).is_file():
+            return f"it has no {name}"
+        if cache.file_digest(checkpoint.folder / name) != expected:
+            return f"its {name} has another SHA-256"
+    listed = {Path(name).name for name in files}
+    return next(
+        (f"its weights are in {path.name}" for path in checkpoint.weight_files if path.name not in listed), None
+    )

@@ -1,0 +1,206 @@
+import json
+import weakref
+from dataclasses import dataclass, replace
+
+import pytest
+
+import llmc
+from llmc.compiler.pipeline import Pass
+from llmc.compiler.weights import MappedWeight
+from llmc.exporter import planning
+from llmc.runtime.engines.onnx import OnnxEngine
+from llmc.targets.base import Checking
+from llmc.targets.onnx import target as onnx_target
+from llmc.targets.onnx.target import OnnxTarget
+from llmc.verification import export_check, gates, memory
+from tests.support.models import tiny_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=4)
+
+
+@pytest.fixture
+def export(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMC_CACHE", str(tmp_path / "cache"))
+
+    def run(source=model, **options):
+        options = {"precision": "A16W4", "method": "rtn", "shapes": "16t64c,1t64c", "chunks": 2, **options}
+        return llmc.export(source, output=tmp_path / "out", force=True, **options).report["verification"]
+
+    return run
+
+
+def drop_rope(node, layer=2):
+    return node.inputs[0] if node.op == "rope" and node.layer == layer else None
+
+
+def narrow_mask(node, layer=2):
+    return node.with_attrs(window=8) if node.op == "attention" and node.layer == layer else None
+
+
+def spoil_head(node):
+    return node.beside("neg", node) if node.op == "linear" and node.module == "lm_head" else None
+
+
+def overflow(node):
+    return node.beside("log", node) if node.op == "silu" and node.layer == 0 else None
+
+
+def lower_wrongly(monkeypatch, rule):
+    build = OnnxTarget.build
+    monkeypatch.setattr(OnnxTarget, "build", lambda self, program: build(self, program.rewrite(rule)))
+
+
+@dataclass(frozen=True)
+class HalveOutputs(Pass):
+    def rewrite(self, node):
+        if node.matches("linear", "o_proj"):
+            return node.with_weights(weight=MappedWeight(lambda rows: rows / 2, node.weight))
+        return None
+
+
+@dataclass(frozen=True)
+class HalveOnPurpose(HalveOutputs):
+    changes_model = True
+
+
+def test_an_exact_export_shows_no_loss(export):
+    result = export(precision="FP32")
+    found = result["targets"]["onnx"]
+    assert result["trace"]["error"] < 1e-4
+    assert [stage["name"] for stage in found["stages"]] == ["embedding", "chunk0", "chunk1", "head0"]
+    assert found["shapes"] == ["16t64c", "1t64c"]
+    assert found["flexible_error"] < 1e-4
+    assert found["kl"] < 1e-5
+    assert found["top1"] == 1
+    assert found["perplexity"] == pytest.approx(found["reference_perplexity"], rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["A16W4", "A8W4"])
+@pytest.mark.parametrize("rule", [drop_rope, narrow_mask])
+def test_a_wrong_lowering_names_its_chunk(export, monkeypatch, tmp_path, rule, precision):
+    lower_wrongly(monkeypatch, rule)
+    with pytest.raises(llmc.QualityError, match=r"Wrong lowering.*chunk1 \(layers 2 to 3\)"):
+        export(precision=precision)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("rule", "message"), [(spoil_head, "head0 is"), (overflow, "chunk0 .* not finite")])
+def test_other_wrong_lowerings(export, monkeypatch, rule, message):
+    lower_wrongly(monkeypatch, rule)
+    with pytest.raises(llmc.QualityError, match=message):
+        export()
+
+
+def test_a_fault_in_the_decode_graph_alone_is_found(export, monkeypatch):
+    static_graph = onnx_target.static_graph
+
+    def wrong_at_one_token(stage, shape, *rest):
+        graph = stage.graph.rewrite(narrow_mask) if shape.tokens == 1 else stage.graph
+        return static_graph(replace(stage, graph=graph), shape, *rest)
+
+    monkeypatch.setattr(onnx_target, "static_graph", wrong_at_one_token)
+    with pytest.raises(llmc.QualityError, match=r"chunk1.*\(1t64c, reading the cache"):
+        export()
+
+
+def test_a_fault_in_the_flexible_graph_alone_is_found(export, monkeypatch):
+    flexible = onnx_target.flexible_graph
+    monkeypatch.setattr(onnx_target, "flexible_graph", lambda whole, *rest: flexible(whole.rewrite(drop_rope), *rest))
+    with pytest.raises(llmc.QualityError, match=r"Wrong lowering.*model\.onnx"):
+        export()
+
+
+def test_a_wrong_trace_is_told_from_a_wrong_pass(export, monkeypatch):
+    with pytest.raises(llmc.QualityError, match=r"Wrong pass.*changes_model"):
+        export(passes=[HalveOutputs()])
+    trace = planning.trace
+
+    def misread(*arguments):
+        traced = trace(*arguments)
+        return replace(traced, program=traced.program.rewrite(narrow_mask))
+
+    monkeypatch.setattr(planning, "trace", misread)
+    with pytest.raises(llmc.QualityError, match="Wrong trace"):
+        export()
+
+
+def test_a_model_changed_on_purpose_is_its_own_reference(export, monkeypatch, tmp_path):
+    result = export(precision="FP32", passes=[HalveOnPurpose()])
+    assert result["changed_by"] == ["halve_on_purpose"]
+    assert result["targets"]["onnx"]["kl"] < 1e-5
+    against_source = llmc.verify(tmp_path / "out")
+    assert len(against_source["changed_by"]) == 1
+    assert against_source["kl"] > 0.01
+    lower_wrongly(monkeypatch, drop_rope)
+    with pytest.raises(llmc.QualityError, match="Wrong lowering"):
+        export(precision="FP32", passes=[HalveOnPurpose()])
+
+
+def test_a_rerun_is_cached_and_still_gated(export, monkeypatch, caplog):
+    first = export()
+    kl = first["targets"]["onnx"]["kl"]
+    assert not first["cached"]
+    assert "large" not in caplog.text
+    monkeypatch.setattr(export_check, "Reference", None)
+    monkeypatch.setattr(gates, "LARGE_KL", kl / 2)
+    assert export() == first | {"cached": True}
+    assert "which is large" in caplog.text
+    assert export(max_kl=1.01 * kl)["cached"]
+    with pytest.raises(llmc.QualityError, match="over the limit"):
+        export(max_kl=0.99 * kl)
+
+
+def test_one_graph_is_loaded_at_a_time(export, monkeypatch):
+    alive, files, load = weakref.WeakSet(), [], OnnxEngine.load
+
+    def counting(engine, graph, device):
+        assert not alive
+        files.append(graph.file)
+        alive.add(loaded := load(engine, graph, device))
+        return loaded
+
+    monkeypatch.setattr(OnnxEngine, "load", counting)
+    export(shapes="16t32c,1t32c,16t64c,1t64c")
+    assert len(set(files)) == 2 + 2 * 4 + 2  # the embedding, two chunks and the head, in every shape
+
+
+def test_a_large_flexible_graph_is_recorded_as_not_run(export, monkeypatch):
+    monkeypatch.setattr(memory, "_SMALL_MODEL", 0)
+    found = export()["targets"]["onnx"]
+    assert "flexible_error" not in found
+    assert "model.onnx can only be loaded whole" in found["note"]
+
+
+def test_a_target_that_cannot_run_is_reported_and_passes_no_gate(export, monkeypatch, caplog):
+    monkeypatch.setattr(OnnxTarget, "checking", lambda self: Checking(0.1, runs=False, note="Only compiled."))
+    assert export()["targets"]["onnx"] == {"ran": False, "note": "Only compiled."}
+    assert "not verified" in caplog.text
+    with pytest.raises(llmc.QualityError, match="cannot be checked"):
+        export(max_kl=10)
+
+
+def test_a_slow_engine_gets_few_tokens(export, monkeypatch):
+    monkeypatch.setattr(OnnxTarget, "checking", lambda self: Checking(0.01, max_tokens=8, note="Emulated."))
+    found = export()["targets"]["onnx"]
+    assert (found["tokens"], found["note"], found["shapes"]) == (8, "Emulated.", ["16t64c", "1t64c"])
+
+
+def test_learned_positions_and_no_tokenizer(export, tmp_path):
+    source = tiny_model(tmp_path / "gpt2", "gpt2")
+    for path in source.glob("tokenizer*"):
+        path.unlink()
+    result = export(source, precision="FP32", shapes="32t32c,1t32c")
+    assert result["targets"]["onnx"]["kl"] < 1e-5
+    json.dumps(result, allow_nan=False)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["A16W4", "A8W4"])
+@pytest.mark.parametrize("rule", [drop_rope, narrow_mask])
+def test_one_wrong_layer_of_a_real_model_fails(export, monkeypatch, rule, precision):
+    lower_wrongly(monkeypatch, lambda node: rule(node, layer=14))
+    with pytest.raises(llmc.QualityError, match="Wrong lowering"):
+        export("HuggingFaceTB/SmolLM2-135M-Instruct", precision=precision, chunks="auto", shapes="256t1024c,1t1024c")
