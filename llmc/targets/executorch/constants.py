@@ -1,0 +1,70 @@
+"""Reads weights into constants, once for all the methods of a file."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.weights import QuantizedWeight, Weight, origin
+from llmc.targets.executorch.values import Value, constant
+
+
+@dataclass
+class Constants:
+    """`shared` is the parts of a tied table. They are named by their hash, which is how XNNPACK asks for a weight."""
+
+    shared: Collection[Weight] = ()
+    _read: dict[tuple[Weight, str], Sequence[Value]] = field(default_factory=dict)
+
+    def floats(self, weight: Weight) -> Value:
+        """float32"""
+        return self._once(weight, "floats", lambda: [weight.read()])[0]
+
+    def matrix(self, weight: Weight) -> Value:
+        """In the float width that the weight is stored in."""
+        dtype = torch.float16 if weight.bits == 16 else torch.float32
+        return self._once(weight, "matrix", lambda: _tiled(weight, lambda *rows: [weight.read_rows(*rows).to(dtype)]))[0]
+
+    def integers(self, weight: QuantizedWeight) -> Sequence[Value]:
+        """A byte for each integer, and the scales: [rows, groups], or [rows] where a row has one."""
+
+        def read(start: int, stop: int) -> list[Tensor]:
+            integers, scales = weight.read_quantized(start, stop)
+            return [integers, scales if weight.grid.group_size else scales[:, 0]]
+
+        return self._once(weight, "integers", lambda: _tiled(weight, read))
+
+    def nibbles(self, weight: QuantizedWeight) -> Sequence[Value]:
+        """As `embedding_4bit` takes them: plus 8, the even column in the high half, an odd width padded. And scales."""
+
+        def read(start: int, stop: int) -> list[Tensor]:
+            integers, scales = weight.read_quantized(start, stop)
+            halves = (torch.nn.functional.pad(integers, (0, weight.shape[1] % 2)) + 8).view(torch.uint8)
+            return [halves[:, 0::2] << 4 | halves[:, 1::2], scales]
+
+        return self._once(weight, "nibbles", lambda: _tiled(weight, read))
+
+    def parts(self, table: Weight) -> list[Weight]:
+        """The row ranges that an embedding table is stored in."""
+        return [part for part in self.shared if origin(part)[0] is table] or [table]
+
+    def _once(self, weight: Weight, layout: str, read: Callable[[], Sequence[Tensor]]) -> Sequence[Value]:
+        if (weight, layout) not in self._read:
+            first, *others = read()
+            name = hashlib.sha256(first.numpy().data).hexdigest() if weight in self.shared else ""
+            self._read[weight, layout] = [constant(first, name), *map(constant, others)]
+        return self._read[weight, layout]
+
+
+def _tiled(weight: Weight, read: Callable[[int, int], Sequence[Tensor]]) -> list[Tensor]:
+    wholes: list[Tensor] = []
+    for start, stop in weight.tiles():
+        tiles = read(start, stop)
+        wholes = wholes or [torch.empty(weight.rows, *tile.shape[1:], dtype=tile.dtype) for tile in tiles]
+        for whole, tile in zip(wholes, tiles, strict=True):
+            whole[start:stop] = tile
+    return wholes

@@ -1,0 +1,79 @@
+"""The function that `--delegate` names."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from llmc.errors import InputError
+
+
+@dataclass(frozen=True)
+class Delegate:
+    """It travels to a worker as a reference. `source` is a hash of its file, so that an edit is lowered anew."""
+
+    reference: str
+    source: str
+
+    @classmethod
+    def find(cls, reference: str) -> Delegate:
+        home, _, name = reference.rpartition(":")
+        if home.endswith(".py"):
+            reference = f"{Path(home).resolve()}:{name}"
+        module, function = _load(reference)
+        try:
+            inspect.signature(function).bind(**_arguments(function, "chunk0"))
+        except TypeError as error:
+            raise InputError(
+                f"The delegate {reference} must be a function with no required parameter but `stage`: {error}."
+            ) from None
+        file = getattr(module, "__file__", None)
+        return cls(reference, hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else "")
+
+    def partitioners(self, stage: str) -> list[Any]:
+        from llmc.targets.executorch import vendor
+
+        function = _load(self.reference)[1]
+        result = function(**_arguments(function, stage))
+        found = list(result) if isinstance(result, list | tuple) else [result]
+        if not found or not all(isinstance(item, vendor.Partitioner) for item in found):
+            raise InputError(
+                f"The delegate {self.reference} returned {result!r:.80}. "
+                "It must return an ExecuTorch Partitioner, or a list of them."
+            )
+        return found
+
+
+def _arguments(function: Callable[..., Any], stage: str) -> dict[str, str]:
+    return {"stage": stage} if "stage" in inspect.signature(function).parameters else {}
+
+
+def _load(reference: str) -> tuple[ModuleType, Any]:
+    # Imported first, so that the user's own imports of ExecuTorch print nothing.
+    import_module("llmc.targets.executorch.vendor")
+    home, _, name = reference.rpartition(":")
+    try:
+        module = _run_file(home) if home.endswith(".py") else import_module(home)
+        return module, reduce(getattr, name.split("."), module)
+    except Exception as error:
+        raise InputError(
+            f"The delegate {reference} could not be loaded: {type(error).__name__}: {error}. "
+            "Name it as module:function or file.py:function, and install what it imports."
+        ) from error
+
+
+def _run_file(path: str) -> ModuleType:
+    spec = spec_from_file_location("llmc_delegate", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

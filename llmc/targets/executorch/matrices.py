@@ -1,0 +1,82 @@
+"""Lowers the two ops that read a matrix. The quantizer's integers and scales reach the file unchanged."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from llmc.compiler.ir import Node
+from llmc.compiler.weights import QuantizedWeight, Weight, origin
+from llmc.targets.executorch import values
+from llmc.targets.executorch.constants import Constants
+from llmc.targets.executorch.quantization import through_int8
+from llmc.targets.executorch.values import Value, binary, constant, narrow, permute, unary, view
+
+if TYPE_CHECKING:
+    from llmc.targets.executorch.lowering import Lowering
+
+WIDEN = "aten._to_copy.default"
+
+
+def linear(lowering: Lowering, node: Node, x: Value) -> Value:
+    weight, form = node.weight, lowering.form
+    bias = [lowering.constants.floats(node.weights["bias"])] if "bias" in node.weights else []
+    rows = view(x, -1, weight.shape[1])
+    if form.kernels == "portable":
+        # `linear` has no portable kernel. Turning the activations is far cheaper than turning the matrix.
+        y = permute(values.matmul(_matrix(lowering, weight), permute(rows, 1, 0)), 1, 0)
+        y = binary("add", y, *bias) if bias else y
+    else:
+        if form.activations == "dynamic int8" and isinstance(weight, QuantizedWeight):
+            # A partitioner looks for a chain of its own in front of each product.
+            rows = lowering.once(through_int8, rows) if form.kernels == "xnnpack" else through_int8(rows)
+        y = values.linear(rows, _matrix(lowering, weight), *bias)
+    return view(y, *x.shape[:-1], weight.rows)
+
+
+def _matrix(lowering: Lowering, weight: Weight) -> Value:
+    constants, kernels = lowering.constants, lowering.form.kernels
+    if not isinstance(weight, QuantizedWeight):
+        return constants.matrix(weight) if kernels == "xnnpack" else _widened(constants.matrix(weight))
+    if kernels == "portable" and weight.bits == 4:
+        # The only portable kernel that reads two weights a byte is the table look-up, so it looks up every row.
+        every_row = Value("aten.arange.start_step", (weight.rows,), torch.int64, (0, weight.rows))
+        return _look_up(constants, weight, every_row)
+    integers, scales = constants.integers(weight)
+    zeros, grid = constant(torch.zeros(scales.shape, dtype=torch.int8 if weight.grid.group_size else torch.int64)), weight.grid
+    limits = (grid.lowest, grid.highest, torch.int8)
+    if grid.group_size:
+        args = (integers, scales, zeros, *limits, grid.group_size, torch.float32)
+        return Value("quantized_decomposed.dequantize_per_channel_group.default", weight.shape, args=args)
+    args = (integers, scales, None if kernels == "portable" else zeros, 0, *limits)
+    return Value("quantized_decomposed.dequantize_per_channel.default", weight.shape, args=args)
+
+
+def embedding(lowering: Lowering, node: Node, ids: Value) -> Value:
+    """A table that is stored in parts is read from each, and the part that holds the id wins."""
+    first, *others = lowering.constants.parts(node.weight)
+    if not others:
+        return _look_up(lowering.constants, first, ids)
+    found = _look_up(lowering.constants, first, unary("clamp", ids, 0, first.rows - 1))
+    for part in others:
+        start = origin(part)[1]
+        rows = _look_up(lowering.constants, part, unary("clamp", binary("sub", ids, start), 0, part.rows - 1))
+        inside = Value("aten.ge.Scalar", (*ids.shape, 1), torch.bool, (view(ids, -1, 1), start))
+        found = Value("aten.where.self", rows.shape, args=(inside, rows, found))
+    return found
+
+
+def _look_up(constants: Constants, table: Weight, rows: Value) -> Value:
+    if not isinstance(table, QuantizedWeight):
+        return _widened(values.gather(constants.matrix(table), rows))
+    if table.bits == 4:
+        op, stored, width = "embedding_4bit", constants.nibbles(table), table.shape[1] + table.shape[1] % 2
+    else:
+        op, stored, width = "embedding_byte", constants.integers(table), table.shape[1]
+    args = (*stored, None, table.grid.lowest, table.grid.highest, rows)
+    return narrow(Value(f"quantized_decomposed.{op}.default", (*rows.shape, width), args=args), 1, 0, table.shape[1])
+
+
+def _widened(x: Value) -> Value:
+    return x if x.dtype == torch.float32 else Value(WIDEN, x.shape, args=(x,))

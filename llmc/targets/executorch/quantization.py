@@ -1,0 +1,42 @@
+"""The quantize and dequantize ops on activations, as ExecuTorch's delegates expect to find them."""
+
+from __future__ import annotations
+
+import torch
+
+from llmc.compiler.ir import Node
+from llmc.targets.executorch.values import Value
+
+# Text beyond the calibration's can reach further, and clipping costs far more than one bit in sixteen.
+HEADROOM = 2.0
+CHOOSE_SCALES = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
+_INT16 = (0, -32768, 32767, torch.int16)
+_SMALLEST_PEAK = 1e-12
+
+
+def peak(node: Node) -> float:
+    """The largest magnitude that the node's integers stand for."""
+    assert node.range is not None, f"{node} has no calibrated range"
+    return HEADROOM * max(-node.range.low, node.range.high)
+
+
+def to_int16(x: Value, largest: float) -> Value:
+    return Value("quantized_decomposed.quantize_per_tensor.default", x.shape, torch.int16, (x, *_grid(largest)))
+
+
+def from_int16(x: Value, largest: float) -> Value:
+    return Value("quantized_decomposed.dequantize_per_tensor.default", x.shape, args=(x, *_grid(largest)))
+
+
+def _grid(largest: float) -> tuple[object, ...]:
+    return max(largest, _SMALLEST_PEAK) / 32767, *_INT16
+
+
+def through_int8(x: Value) -> Value:
+    """Rounds each row to 8 bits, on a scale that is found as the method runs."""
+    row = (*x.shape[:-1], 1)
+    chosen = Value(CHOOSE_SCALES, row, args=(x, torch.int8))
+    scale, zero = Value("getitem", row, torch.float64, (chosen, 0)), Value("getitem", row, torch.int64, (chosen, 1))
+    grid = (scale, zero, -128, 127, torch.int8)
+    integers = Value("quantized_decomposed.quantize_per_token.default", x.shape, torch.int8, (x, *grid))
+    return Value("quantized_decomposed.dequantize_per_token.default", x.shape, args=(integers, *grid, torch.float32))

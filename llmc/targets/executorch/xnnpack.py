@@ -1,0 +1,86 @@
+"""Hands a method to XNNPACK in as few pieces as possible: one, for most models.
+
+A partitioner would search for what is known here, and cut the method at every op that it is unsure of.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from llmc.targets.executorch import vendor
+from llmc.targets.executorch.programs import DELEGATE_CALL, exported_program
+from llmc.targets.executorch.values import VIEW, Method, Value, reachable
+
+_PORTABLE = ("aten.embedding.default", "aten.erf.default", "aten.pow.Tensor_Tensor")
+
+
+def delegated(method: Method, store: Any) -> Method:
+    """The method with runs of calls replaced by calls of the delegate, whose weights go into `store`."""
+    calls = [value for value in reachable(method.outputs) if value.is_call]
+    early = _before_the_delegate(calls)
+    outer: dict[Value, Value] = {}
+    runs = [list(run) for _, run in groupby((call for call in calls if call not in early), _is_portable)]
+    for number, run in enumerate(runs):
+        if _is_portable(run[0]):
+            for call in run:
+                outer[call] = Value(call.op, call.shape, call.dtype, tuple(outer.get(arg, arg) for arg in call.args))
+            continue
+        piece = _piece(run, [call for later in runs[number + 1 :] for call in later], method)
+        program = exported_program(piece)
+        module = vendor.LoweredBackendModule(program, "XnnpackBackend", serialized(program, store), [])
+        result = Value(DELEGATE_CALL, (), args=(module, *(outer.get(value, value) for value in piece.inputs)))
+        for index, value in enumerate(piece.outputs):
+            outer[value] = Value("getitem", value.shape, value.dtype, (result, index))
+    return Method(method.inputs, [outer.get(value, value) for value in method.outputs])
+
+
+def _is_portable(call: Value) -> bool:
+    return call.op in _PORTABLE
+
+
+def _before_the_delegate(calls: list[Value]) -> set[Value]:
+    """Table look-ups, and views of inputs, which are free outside the delegate and copies inside it."""
+    early: set[Value] = set()
+    for call in calls:
+        if (call.op == VIEW or _is_portable(call)) and all(not x.is_call or x in early for x in call.operands):
+            early.add(call)
+    return early
+
+
+def _piece(run: list[Value], later: list[Value], method: Method) -> Method:
+    inside = set(run)
+    wanted = {*method.outputs, *(value for call in later for value in _float_operands(call))}
+    outputs = [call for call in run if call in wanted]
+
+    def is_input(value: Value) -> bool:
+        return value.op != "constant" and value not in inside and not _is_quantization(value)
+
+    return Method([value for value in reachable(outputs, is_input) if is_input(value)], outputs)
+
+
+def _is_quantization(value: Value) -> bool:
+    """These live inside XNNPACK's matrix product, so a piece repeats them and never passes them on."""
+    return value.op == "getitem" or value.op.startswith("quantized_decomposed.")
+
+
+def _float_operands(call: Value) -> list[Value]:
+    found = reachable(call.operands, lambda value: not _is_quantization(value))
+    return [value for value in found if not _is_quantization(value)]
+
+
+def serialized(program: ExportedProgram, store: Any) -> bytes:
+    """What `XnnpackBackend.preprocess` gives, less its 17 passes: each retraces the graph and finds nothing to do."""
+    backend = vendor.xnnpack_preprocess
+    external = backend.generate_node_to_external_map(program, program.graph_module)
+    graph = backend.XNNGraph("0", [], [], len(external), [], [], [backend.ConstantDataOffset(0, 0)])
+    visitors, ids = backend.get_node_visitors(program, external, store), {}  # type: ignore[var-annotated]
+    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    for node in calls:
+        if "quantize_per" in node.target.__name__:
+            vendor.tag_as_implicit_q_dq(node)
+    for node in calls:
+        visitors[node.target.__name__].define_node(node, graph, ids, backend.DEFAULT_DEBUG_HANDLE)
+    return backend.serialize_xnnpack_binary(graph, bytearray())
