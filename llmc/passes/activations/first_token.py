@@ -15,14 +15,14 @@ from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.weights import ArrayWeight
-from llmc.passes.activations.measuring import Meter, measure
+from llmc.passes.activations.measuring import LEAD, Meter, measure
 
 _NORMS = ("rms_norm", "layer_norm")
 # Dividing every input of one of these divides its result; for `mul`, dividing either input does.
 _PROPORTIONAL = ("add", "sub", "mul", "neg", "linear", "reshape", "transpose", "slice", "concat")
 _HARMLESS_PEAK = 128  # times a typical token's RMS: 16 bits still leave that token over 50 dB
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 4, 2**14
-_EPSILON_SHARE = 1e-3  # of the first token's mean square, the most that a norm's epsilon may come to
+_EPSILON_SHARE = 1e-3  # of a token's mean square, the most that a norm's epsilon may come to unnoticed
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,9 @@ class ShrinkFirstToken(Pass):
 
     h = add(h, linear(mul(a, b)))  ->  h = add(h', linear(mul(a, mul(b, position[1/c, 1, 1, ...]))))
 
-    Only norms read the stream, and they undo any factor. That is exact but for their epsilon, so the factor is
-    limited to move the first token's norm by at most 0.05%. `positions` is the largest cache.
+    Only norms read the stream, and they undo any factor but for their epsilon. Where that could move a result by
+    0.05%, the position takes a second norm with its epsilon divided too. If calibration finds such values at the next
+    few positions as well, as a repeated token can cause, those are divided alike. `positions` is the largest cache.
     """
 
     positions: int
@@ -42,60 +43,62 @@ class ShrinkFirstToken(Pass):
             return program
         figures = measure(program.graph, context, 0, _PeakMeter())
         peaks = {node: _Peaks(*item) for node, item in figures.items() if item}
-        return Program.of(_Shrinking(program.graph, peaks, max(self.positions, context.calibration.window)).result())
+        gains = [sum(math.log2(item.factor(lead)) for item in peaks.values()) for lead in range(1, LEAD + 1)]
+        lead = next(lead for lead, gain in enumerate(gains, 1) if gain >= 0.75 * max(gains))
+        positions = max(self.positions, context.calibration.window)
+        return Program.of(_Shrinking(program.graph, peaks, lead, positions).result())
 
 
 class _Peaks(NamedTuple):
-    first: float
-    later: float
+    """The lists have an item for each leading position, and a last one for all later positions."""
+
+    largest: list[float]
+    least_power: list[float]
     later_rms: float
-    least_first_power: float
 
-    @property
-    def factor(self) -> float:
+    def factor(self, lead: int) -> float:
         """No more than is needed, so that a later token which is unusually large still has room."""
-        useful = self.first / max(self.later, _HARMLESS_PEAK * self.later_rms) if self.later else 1
-        return min(_power_of_two_below(useful), _LARGEST_FACTOR) if useful >= _SMALLEST_FACTOR else 1
-
-
-def _power_of_two_below(value: float) -> float:
-    return 2 ** math.floor(math.log2(max(value, 1)))
+        room = max(*self.largest[lead:], _HARMLESS_PEAK * self.later_rms)
+        useful = min(max(self.largest[:lead]) / room, _LARGEST_FACTOR) if room else 1
+        return 2 ** math.floor(math.log2(useful)) if useful >= _SMALLEST_FACTOR else 1
 
 
 class _PeakMeter(Meter):
     title = "Measuring first tokens"
 
     def __init__(self) -> None:
-        self._batches: dict[Node, list[_Peaks]] = defaultdict(list)
+        self._batches: dict[Node, list[Tensor]] = defaultdict(list)
 
     def __call__(self, node: Node, value: Tensor, batch: Batch) -> None:
-        first = (batch.positions == 0).to(value.device)
-        if node.inputs and not first.all():
-            peak, power = value.flatten(1).abs().amax(1), value.square().mean(-1).reshape(len(value), -1)
-            figures = peak[first].max(), peak[~first].max(), power[~first].median().sqrt(), power[first].min()
-            if all(figure.isfinite() for figure in figures):
-                self._batches[node].append(_Peaks(*map(float, figures)))
+        if node.inputs:
+            rows = value.reshape(len(value), -1, value.shape[-1])
+            peak, power = rows.abs().amax((1, 2)).cpu(), rows.square().mean(2).amin(1).cpu()
+            self._batches[node].append(torch.stack([batch.positions.clamp(max=LEAD), peak, power]))
 
     def figures(self, node: Node) -> Any:
         if node not in self._batches:
             return None
-        first, later, rms, power = zip(*self._batches[node], strict=True)
-        return max(first), max(later), min(rms), min(power)
+        place, peak, power = torch.cat(self._batches[node], 1)
+        if place.max() < LEAD or not power.isfinite().all():
+            return None
+        groups = [place == index for index in range(LEAD + 1)]
+        typical = float(power[groups[-1]].median().sqrt())
+        return [float(peak[at].max()) for at in groups], [float(power[at].min()) for at in groups], typical
 
 
 class _Shrinking:
-    """Rebuilds each node with a factor that its value at position 0 is divided by."""
+    """Rebuilds each node with a factor that its values at the first `lead` positions are divided by."""
 
-    def __init__(self, graph: Graph, peaks: dict[Node, _Peaks], positions: int) -> None:
-        self._graph, self._peaks = graph, peaks
+    def __init__(self, graph: Graph, peaks: dict[Node, _Peaks], lead: int, positions: int) -> None:
+        self._graph, self._peaks, self._lead = graph, peaks, lead
         self._built: dict[Node, Node] = {}
         self._factors: dict[Node, float] = {}
         self._converted: dict[tuple[Node, float], Node] = {}
 
         @cache
-        def table(ratio: float, rank: int) -> Node:
-            values = torch.ones(positions, *[1] * rank)
-            values[0] = ratio
+        def table(first: float, later: float, rank: int) -> Node:
+            values = torch.full((positions, *[1] * rank), float(later))
+            values[:lead] = first
             return Node("position", weights={"weight": ArrayWeight(values, "first_token")})
 
         self._table = table
@@ -105,7 +108,7 @@ class _Shrinking:
             if users and all(
                 user.op in _NORMS or (user.op in _PROPORTIONAL and user in self._wanted) for user in users
             ):
-                self._wanted[node] = peaks[node].factor if node in peaks else 1
+                self._wanted[node] = peaks[node].factor(lead) if node in peaks else 1
 
     def result(self) -> Graph:
         for node in self._graph:
@@ -116,7 +119,7 @@ class _Shrinking:
         held = [self._factors[item] for item in node.inputs]
         wanted = self._wanted.get(node, 1)
         if node.op in _NORMS:
-            return self._reading(node, [min(held[0], self._tolerated(node))]), 1
+            return self._norm(node, held[0]), 1
         if node.op not in _PROPORTIONAL:
             built = self._reading(node, held)
             # A target looks tokens up before it rounds anything, so here alone it pays to divide afterwards.
@@ -134,11 +137,14 @@ class _Shrinking:
             return node.beside("add", built.with_weights(bias=None), shrunk), factor
         return built, factor
 
-    def _tolerated(self, norm: Node) -> float:
-        peaks, epsilon = self._peaks.get(norm.inputs[0]), norm.attrs["eps"]
-        if peaks is None or not epsilon:
-            return math.inf
-        return _power_of_two_below(math.sqrt(_EPSILON_SHARE * peaks.least_first_power / epsilon))
+    def _norm(self, node: Node, factor: float) -> Node:
+        later, peaks = self._reading(node, [factor]), self._peaks.get(node.inputs[0])
+        power = min(peaks.least_power[: self._lead]) if peaks else 0
+        if factor == 1 or node.attrs["eps"] * factor**2 <= _EPSILON_SHARE * power:
+            return later
+        first, rank = later.with_attrs(eps=node.attrs["eps"] / factor**2), len(node.shape)
+        parts = node.beside("mul", first, self._table(1, 0, rank)), node.beside("mul", later, self._table(0, 1, rank))
+        return node.beside("add", *parts)
 
     def _reading(self, node: Node, factors: list[float]) -> Node:
         """The node, on its inputs divided by `factors`."""
@@ -148,4 +154,4 @@ class _Shrinking:
         return node.replace(inputs=tuple(self._converted[pair] for pair in zip(node.inputs, factors, strict=True)))
 
     def _times(self, value: Node, ratio: float, place: Node) -> Node:
-        return value if ratio == 1 else place.beside("mul", value, self._table(ratio, len(value.shape)))
+        return value if ratio == 1 else place.beside("mul", value, self._table(ratio, 1, len(value.shape)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +20,8 @@ from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import crop_positions
 
 _KIND, _FILE = "activation-figures", "figures.json"
-_OPENINGS, _OPENING_TOKENS = 32, 8
+LEAD = 4  # the positions at which a model may still be making its huge values
+_MID_TEXT_OPENINGS, _MOST_STARTS = 32, 256
 _EXTREME_TOKENS = 4
 
 
@@ -58,10 +60,10 @@ def _openings(graph: Graph, calibration: Calibration) -> list[list[int]]:
     """The largest values come at a sequence's first token, and depend on which token that is. Calibration sequences
     are few and often start alike, so these start in many ways: as they do, in mid-text, and with extreme tokens."""
     text = [token for sequence in calibration.sequences for token in sequence]
-    size = min(_OPENING_TOKENS, calibration.window)
-    pieces = [text[start : start + size] for start in range(0, len(text), -(-len(text) // _OPENINGS))]
-    starts = list({sequence[0]: list(sequence[:size]) for sequence in calibration.sequences}.values())[:_OPENINGS]
+    size = min(2 * LEAD, calibration.window)
+    pieces = [text[start : start + size] for start in range(0, len(text), -(-len(text) // _MID_TEXT_OPENINGS))]
+    starts = dict.fromkeys(tuple(sequence[:LEAD]) for sequence in calibration.sequences)
     table = graph.find("embedding")[0].weight
     peaks = torch.cat([table.read_rows(start, stop).abs().amax(1) for start, stop in table.tiles()])
     extremes = peaks.argsort(descending=True, stable=True)[:_EXTREME_TOKENS].tolist()
-    return [*starts, *pieces, *([token, *pieces[-1][1:]] for token in extremes)]
+    return [*map(list, islice(starts, _MOST_STARTS)), *pieces, *([token, *pieces[0][1:]] for token in extremes)]
