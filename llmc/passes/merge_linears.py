@@ -19,10 +19,10 @@ class MergeLinears(Pass):
     """
 
     def run(self, program: Program, context: Context) -> Program:
-        return program.map_graphs(_merge)
+        return program.map_graphs(merge_linears)
 
 
-def _merge(graph: Graph) -> Graph:
+def merge_linears(graph: Graph) -> Graph:
     groups: dict[tuple[Node, str], list[Node]] = defaultdict(list)
     for node in graph.find("linear"):
         groups[node.inputs[0], node.weight.storage].append(node)

@@ -13,6 +13,7 @@ import numpy as np
 from llmc.errors import UnsupportedError
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
 from llmc.runtime.engines.openvino_import import import_without_telemetry
+from llmc.runtime.engines.openvino_paged import PagedModel, page_attention
 from llmc.runtime.engines.openvino_stateful import StatefulModel
 from llmc.runtime.manifest import GraphFile
 
@@ -36,10 +37,12 @@ class OpenVinoEngine(Engine):
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
         if device == "npu" and not self._emulates_npu:
             return _StaticGraph(self._on_npu(graph))
-        return _StaticGraph(self._compile(graph.file, device))
+        return _StaticGraph(self._compile(self._read(graph.file), device))
 
     def load_flexible(self) -> FlexibleModel:
-        return StatefulModel(self._compile(self.target.flexible, "cpu"), self.manifest.context)
+        model = self._read(self.target.flexible)
+        paged = self.target.settings["pageable"] and page_attention(model)
+        return (PagedModel if paged else StatefulModel)(self._compile(model, "cpu"), self.manifest.context)
 
     @cached_property
     def _core(self) -> Any:
@@ -59,12 +62,14 @@ class OpenVinoEngine(Engine):
             properties["INFERENCE_NUM_THREADS"] = self.threads
         return properties
 
-    def _compile(self, file: str, device: str) -> Any:
+    def _read(self, file: str) -> Any:
+        return self._core.read_model(self.folder / file, self.folder / self.target.settings["weights"])
+
+    def _compile(self, model: Any, device: str) -> Any:
         properties = self._properties(device)
         if device == "npu" and self._emulates_npu:
             self._core.set_property("CPU", self._properties("cpu"))
             properties |= _EMULATION
-        model = self._core.read_model(self.folder / file, self.folder / self.target.settings["weights"])
         return self._core.compile_model(model, device.upper(), properties)
 
     def _on_npu(self, graph: GraphFile) -> Any:
@@ -81,7 +86,7 @@ class OpenVinoEngine(Engine):
         if reason not in self._notices:
             self._notices.add(reason)
             log.warning("%s, so the graphs are compiled now, which can take minutes.", reason)
-        return self._compile(graph.file, "npu")
+        return self._compile(self._read(graph.file), "npu")
 
 
 class _StaticGraph:

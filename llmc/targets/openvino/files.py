@@ -10,7 +10,6 @@ from pathlib import Path
 from llmc.compiler.ir import Program
 from llmc.targets.base import Job
 from llmc.targets.openvino.builder import IrBuilder, Literals
-from llmc.targets.openvino.storage import lay_out
 from llmc.targets.weight_files import WeightFiles
 
 GraphWriter = Callable[[IrBuilder, WeightFiles], None]
@@ -19,15 +18,14 @@ _XML_BYTES_PER_NODE = 1800
 _MEMORY_PER_NODE = 16_000  # while one graph's text is held
 
 
-def ir_job(program: Program, weights_file: str, graphs: Mapping[str, GraphWriter], options: Mapping[str, str]) -> Job:
+def ir_job(program: Program, files: WeightFiles, graphs: Mapping[str, GraphWriter], options: Mapping[str, str]) -> Job:
     """`graphs` has the whole model once, and each stage in each of its shapes."""
-    files = lay_out(program, weights_file)
     (weights,) = files.jobs()
     nodes = sum(len(stage.graph.nodes) * (len(stage.shapes) + 1) for stage in program.stages)
     return replace(
         weights,
         run=partial(_write, weights.run, files, graphs, options),
-        makes=(weights_file, *graphs),
+        makes=(*weights.makes, *graphs),
         memory=max(weights.memory, _MEMORY_PER_NODE * len(program.find())),
         size=weights.size + _XML_BYTES_PER_NODE * nodes,
     )

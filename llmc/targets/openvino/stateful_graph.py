@@ -9,27 +9,33 @@ from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.weight_files import WeightFiles
 
 
-def stateful_graph(
-    program: Program, masked_score: float, builder: IrBuilder, files: WeightFiles, *, cut_rows: bool = True
-) -> None:
-    """With `cut_rows` the head runs only from the row that the input `first_kept` gives."""
-    cache = _StateCache(builder, masked_score)
+def pageable(program: Program) -> bool:
+    """Whether OpenVINO's rewrite to paged attention is right for the model. It replaces the mask by a causal one."""
+    return all(
+        not node.attrs["window"] and not node.attrs["softcap"] and all(part.shape[1] % 16 == 0 for part in node.inputs)
+        for node in program.find("attention")
+    )
+
+
+def flexible_graph(program: Program, masked_score: float, builder: IrBuilder, files: WeightFiles) -> None:
+    """For one sequence. The head runs only from the row that the input `first_kept` gives."""
+    cache = StateCache(builder, masked_score)
     lowering, x = Lowering(builder, files, cache), cache.ids
     for stage in program.stages:
         if stage.role != "head":
             x = lowering.run(stage.graph, x)
-    if cut_rows:
-        bounds = (builder.constant([item]) for item in (2**31 - 1, 1, 1))
-        x = builder.op("Slice", x, builder.input("first_kept", "i64", [1]), *bounds)
+    rows = builder.reshape(x, 1, -1, lowering.graph.output.size)  # paged attention has the tokens on axis 0
+    end_step_axis = (builder.constant([item]) for item in (2**31 - 1, 1, 1))
+    x = builder.op("Slice", rows, builder.input("first_kept", "i64", [1]), *end_step_axis)
     slices = [lowering.run(stage.graph, x) for stage in program.with_role("head")]
-    builder.output("logits", builder.concat(slices or [x], 2))
+    builder.output("logits", builder.concat(slices, 2))
 
 
-class _StateCache:
+class StateCache:
     def __init__(self, builder: IrBuilder, masked_score: float) -> None:
         self.builder = builder
         self.masked_score = masked_score
-        self.ids, self._live, self._positions = (
+        self.ids, self.live, self._positions = (
             builder.input(name, "i64", (FREE, FREE)) for name in ("input_ids", "attention_mask", "position_ids")
         )
         self._beams = builder.input("beam_idx", "i32", [FREE])
@@ -45,6 +51,12 @@ class _StateCache:
             return builder.op("ScaledDotProductAttention", query, keys, values, mask, scale, causal=False)
         scores = builder.matmul(builder.op("Multiply", query, scale), keys, transpose_b=True)
         return builder.matmul(probabilities(builder, node, scores, mask), values)
+
+    def own_slots(self, x: Value) -> Value:
+        """The columns of [batch, slots] that belong to the step's tokens: the last ones."""
+        builder = self.builder
+        slots, one = builder.size(self.live, 1), builder.constant([1])
+        return builder.op("Slice", x, builder.op("Subtract", slots, builder.size(self.ids, 1)), slots, one, one)
 
     def _remembered(self, node: Node, role: str, new: Value) -> Value:
         """Appends to a state, and gives all of it with a head for each query head. The plugins fuse all this away."""
@@ -64,15 +76,12 @@ class _StateCache:
         return builder.reshape(repeated, 0, node.shape[0], -1, size)
 
     def _mask(self, window: int) -> Value:
-        """Additive, [batch, 1, tokens, slots]. The step's tokens take the last slots of `attention_mask`."""
+        """Additive, [batch, 1, tokens, slots]."""
         builder = self.builder
         # Counting live slots gives each its position, wherever padding or forgotten tokens lie.
-        counts = builder.op("CumSum", self._live, builder.constant(1), exclusive=False, reverse=False)
-        slots = builder.size(self._live, 1)
-        first = builder.op("Subtract", slots, builder.size(self.ids, 1))
-        own = builder.op("Slice", counts, first, slots, builder.constant([1]), builder.constant([1]))
-        of_query, of_key = builder.unsqueeze(own, 1, 3), builder.unsqueeze(counts, 1, 2)
-        live = builder.op("Greater", builder.unsqueeze(self._live, 1, 2), builder.constant(0))
+        counts = builder.op("CumSum", self.live, builder.constant(1), exclusive=False, reverse=False)
+        of_query, of_key = builder.unsqueeze(self.own_slots(counts), 1, 3), builder.unsqueeze(counts, 1, 2)
+        live = builder.op("Greater", builder.unsqueeze(self.live, 1, 2), builder.constant(0))
         visible = builder.op("LogicalAnd", live, builder.op("LessEqual", of_key, of_query))
         if window:
             oldest = builder.op("Subtract", of_query, builder.constant(window))

@@ -8,14 +8,31 @@ import torch
 
 from llmc.compiler.ir import Program
 from llmc.compiler.weights import QuantizedWeight, Weight, pack_nibbles
-from llmc.targets.weight_files import Encoding, WeightFiles
+from llmc.targets.weight_files import Encoding, Region, WeightFiles
 
 
-def lay_out(program: Program, file: str) -> WeightFiles:
-    """One file for all stages, because a graph can name only one and the flexible graph reads every weight."""
-    files = WeightFiles(Encoding(_describe, _encode))
-    files.place((weight for stage in program.stages for weight in stage.graph.weights), file)
-    return files
+class WeightsFile(WeightFiles):
+    """One file for all stages, because a graph can name only one and the flexible graph reads every weight.
+
+    The flexible graph stacks matrices that the static graphs read one by one. Those refer into the stack.
+    """
+
+    def __init__(self, name: str, flexible: Program, static: Program) -> None:
+        super().__init__(Encoding(_describe, _encode))
+        self._stacked: dict[Weight, tuple[Weight, int]] = {}
+        whole = dict.fromkeys(weight for stage in flexible.stages for weight in stage.graph.weights)
+        self.place(whole, name)
+        for stack in whole:
+            row = 0
+            for part, start, stop in getattr(stack, "spans", ()):
+                if stop - start == part.rows:
+                    self._stacked[part] = stack, row
+                row += stop - start
+        self.place((item for stage in static.stages for item in stage.graph.weights if item not in self._stacked), name)
+
+    def regions(self, weight: Weight) -> list[Region]:
+        stack, row = self._stacked.get(weight, (weight, 0))
+        return [region.rows(row, row + weight.rows) for region in super().regions(stack)]
 
 
 def stored_columns(weight: QuantizedWeight) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,24 +15,29 @@ from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.passes.staging import AssignCache
 from llmc.runtime.manifest import TargetEntry
+from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Target
 from llmc.targets.openvino import arithmetic
 from llmc.targets.openvino.files import ir_job
-from llmc.targets.openvino.stateful_graph import stateful_graph
-from llmc.targets.openvino_genai.text_models import write_generation_config, write_tokenizer
+from llmc.targets.openvino.stateful_graph import pageable
+from llmc.targets.openvino.storage import WeightsFile
+from llmc.targets.openvino_genai.graph import pipeline_graph
+from llmc.targets.openvino_genai.text_models import warn_of_differences, write_generation_config, write_tokenizer
+
+log = logging.getLogger("llmc")
 
 _MODEL_FILE, _WEIGHTS_FILE = "openvino_model.xml", "openvino_model.bin"
 
 
 class OpenVinoGenAiTarget(Target):
     name = "openvino-genai"
-    packages = ("openvino", "openvino-tokenizers")
+    packages = ("openvino", "openvino-genai", "openvino-tokenizers")
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
-        if not find_spec("openvino_tokenizers"):
+        if missing := [name for name in self.packages if not find_spec(name.replace("-", "_"))]:
             raise UnsupportedError(
-                "Target openvino-genai needs the package openvino-tokenizers, which is not installed. "
+                f"Target openvino-genai needs the package {missing[0]}, which is not installed. "
                 'Run `pip install ".[openvino-genai]"` in llmc\'s source folder.'
             )
         self.context = max(shape.cache for shape in options.shapes)
@@ -45,13 +51,22 @@ class OpenVinoGenAiTarget(Target):
     def build(self, program: Program) -> Build:
         precision = self.options.precision
         program = program.rewrite(crop_positions(self.context))
-        # The pipeline cuts the head's rows itself, where it finds a matrix product at the graph's end.
-        graph = partial(stateful_graph, program, arithmetic.MASKED_IN_FLOAT16, cut_rows=False)
-        settings = {"weights": self.path(_WEIGHTS_FILE), "properties": arithmetic.device_properties(precision)}
+        properties = arithmetic.device_properties(precision, program)
+        settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
         entry = TargetEntry("openvino", arithmetic.computes(precision), "state", [], self.path(_MODEL_FILE), settings)
-        job = ir_job(program, _WEIGHTS_FILE, {_MODEL_FILE: graph}, arithmetic.runtime_options(precision))
+        graphs = {_MODEL_FILE: partial(pipeline_graph, program)}
+        files = WeightsFile(_WEIGHTS_FILE, program, program)
+        job = ir_job(program, files, graphs, arithmetic.runtime_options(precision, program))
         return Build(entry, [job])
 
     def finish(self, bundle: Path) -> None:
-        write_generation_config(bundle, bundle / self.name, self.context)
-        write_tokenizer(bundle, bundle / self.name)
+        folder = bundle / self.name
+        write_generation_config(bundle, folder, self.context)
+        log.info(
+            "The openvino-genai model holds %d tokens, and LLMPipeline does not check `max_new_tokens` against that. "
+            "For longer texts export with a larger cache in --shapes.",
+            self.context,
+        )
+        if Tokenizer.exists(bundle):
+            write_tokenizer(bundle, folder)
+            warn_of_differences(bundle, folder)

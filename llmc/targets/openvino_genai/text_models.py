@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from llmc.errors import UnsupportedError
+from llmc.errors import InputError, UnsupportedError
 from llmc.runtime.bundle import read_json_object
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.text import (
@@ -23,7 +23,8 @@ from llmc.runtime.text import (
 log = logging.getLogger("llmc")
 
 _PROBES = ("Hello, world! It's 12345.", "a  b\n\n\tand a tab", "naïve café 日本語 🙂", "def f(x):\n    return x")
-_NUMBERED_NAME = re.compile(r"[A-Za-z0-9]+_\d+")
+_NUMBERED_NAME = re.compile(r"[A-Za-z0-9]+_\d+(\.\d+)?")
+_CHAT = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), _PROBES, strict=False)]
 
 
 def write_generation_config(bundle: Path, folder: Path, context: int) -> None:
@@ -37,8 +38,6 @@ def write_generation_config(bundle: Path, folder: Path, context: int) -> None:
 
 
 def write_tokenizer(bundle: Path, folder: Path) -> None:
-    if not Tokenizer.exists(bundle):
-        return
     from transformers import PreTrainedTokenizerFast
 
     openvino, converter = map(import_without_telemetry, ("openvino", "openvino_tokenizers"))
@@ -59,7 +58,6 @@ def write_tokenizer(bundle: Path, folder: Path) -> None:
     for name, model in (("openvino_tokenizer.xml", encoder), ("openvino_detokenizer.xml", decoder)):
         _renumber(model)
         openvino.save_model(model, folder / name, compress_to_fp16=False)
-    _compare(source, openvino.Core().compile_model(encoder, "CPU", {"INFERENCE_NUM_THREADS": 1}))
 
 
 def _renumber(model: Any) -> None:
@@ -71,13 +69,28 @@ def _renumber(model: Any) -> None:
             output.set_names({node.friendly_name if _NUMBERED_NAME.fullmatch(name) else name for name in output.names})
 
 
-def _compare(source: Any, encoder: Any) -> None:
-    """The conversion rewrites regular expressions and normalizers, and not always faithfully."""
-    for text in (*_PROBES, *(f"a{token}b" for token in source.all_special_tokens)):
-        if encoder([text])["input_ids"][0].tolist() != source.encode(text):
+def warn_of_differences(bundle: Path, folder: Path) -> None:
+    """The pipeline has its own regular expressions, normalizers and Jinja, and they are not always faithful."""
+    original, converted = Tokenizer(bundle), import_without_telemetry("openvino_genai").Tokenizer(folder)
+    for text in (*_PROBES, *(f"a{token}b" for token in original.special_tokens.values())):
+        if converted.encode(text).input_ids.data[0].tolist() != original.encode(text):
             log.warning(
-                "OpenVINO's form of the tokenizer splits %r differently from the original, so LLMPipeline may answer "
-                "worse than `llmc run`. Give it token ids from the original tokenizer to avoid that.",
+                "LLMPipeline splits %r into other tokens than the model's tokenizer does, so it may answer worse than "
+                "`llmc run`. Give it token ids to avoid that.",
                 text,
             )
-            return
+            break
+    if original.has_chat_template and not _renders_alike(original, converted):
+        log.warning(
+            "LLMPipeline does not render this model's chat template as transformers does. "
+            "Give it a simpler one with `set_chat_template`, or prompts that are already formatted."
+        )
+
+
+def _renders_alike(original: Tokenizer, converted: Any) -> bool:
+    try:
+        return converted.apply_chat_template(_CHAT, True) == original.render_chat(_CHAT)
+    except InputError:  # the template itself refuses the sample, so there is nothing to compare
+        return True
+    except RuntimeError:
+        return False

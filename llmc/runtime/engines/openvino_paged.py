@@ -1,0 +1,66 @@
+"""Drives a whole OpenVINO model through paged attention, whose cache is the caller's.
+
+That kernel skips the masked half of a prompt's scores, and going back to an earlier position costs nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from llmc.runtime.engines.base import Port
+from llmc.runtime.engines.openvino_import import import_without_telemetry
+from llmc.runtime.kv_cache import aligned_zeros
+
+openvino = import_without_telemetry("openvino")
+
+
+def page_attention(model: Any) -> bool:
+    """Rewrites a stateful model as OpenVINO GenAI does. The rewrite has no public name, so it may be missing."""
+    try:
+        rewrite = import_without_telemetry("openvino._offline_transformations").paged_attention_transformation
+    except (ImportError, AttributeError):
+        return False
+    rewrite(model)
+    model.validate_nodes_and_infer_types()
+    return True
+
+
+class PagedModel:
+    """One sequence, in blocks that lie in order."""
+
+    def __init__(self, compiled: Any, context: int) -> None:
+        self._request = compiled.create_infer_request()
+        self._ports = {port.any_name: port for port in compiled.inputs}
+        self._cache = []
+        for name, port in self._ports.items():
+            if name.startswith(("key_cache", "value_cache")):
+                heads, self._block, size = (length.get_length() for length in list(port.partial_shape)[1:])
+                shape = (-(-context // self._block), heads, self._block, size)
+                self._cache.append(aligned_zeros(Port(shape, port.element_type.to_dtype())))
+                self._request.set_tensor(port, openvino.Tensor(self._cache[-1], shared_memory=True))
+        self._inputs: dict[str, np.ndarray] = {}
+
+    def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
+        count = len(ids)
+        blocks = -(-(start + count) // self._block)
+        self._input("input_ids", count)[:] = ids
+        self._input("position_ids", count)[:] = range(start, start + count)
+        self._input("past_lens", 1)[0] = start
+        self._input("max_context_len")[...] = start + count
+        self._input("subsequence_begins", 2)[:] = 0, count
+        self._input("block_indices", blocks)[:] = range(blocks)
+        self._input("block_indices_begins", 2)[:] = 0, blocks
+        if "first_kept" in self._ports:
+            self._input("first_kept", 1)[0] = count - keep
+        logits = self._request.infer(share_outputs=True)[0]
+        return logits.reshape(-1, logits.shape[-1])[-keep:]
+
+    def _input(self, name: str, *shape: int) -> np.ndarray:
+        """An input's array, which is bound anew only when its size changes."""
+        if name not in self._inputs or self._inputs[name].shape != shape:
+            tensor = openvino.Tensor(self._ports[name].element_type, openvino.Shape(shape))
+            self._request.set_tensor(self._ports[name], tensor)
+            self._inputs[name] = tensor.data
+        return self._inputs[name]
