@@ -11,6 +11,7 @@ from llmc.compiler.ir import Node
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.plan import Plan
+from llmc.exporter.report_html import render_report
 from llmc.exporter.sizing import folder_bytes
 from llmc.runtime.bundle import REPORT_NAME
 
@@ -59,6 +60,7 @@ def make_report(
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     (folder / REPORT_NAME).write_text(json.dumps(report, separators=(",", ":")) + "\n", encoding="utf-8")
+    (folder / "report.html").write_text(render_report(report), encoding="utf-8", errors="replace")
 
 
 def _layers(compiled: Compilation) -> list[dict[str, Any]]:

@@ -64,11 +64,11 @@ class _Runners:
 
 
 def run_whole(
-    engine: Engine, sequences: Sequence[Tensor], steps: Sequence[tuple[int, int]]
+    engine: Engine, sequences: Sequence[Tensor], steps: Sequence[tuple[int, int]], keep: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """Feeds each sequence to the flexible graph in `steps` (start, end).
 
-    Gives each step's logits, with their rows among all the sequences' tokens. They are valid until the next step.
+    Gives the logits of each step's last `keep` tokens, valid until the next step, and their rows among all tokens.
     """
     action = f"load {engine.target.flexible}"
     try:
@@ -76,8 +76,9 @@ def run_whole(
         action = f"run {engine.target.flexible}"
         for number, ids in enumerate(sequences):
             for start, end in steps:
-                logits = np.require(model.run(ids[start:end].numpy(), start, end - start), np.float32, "W")
-                yield slice(number * len(ids) + start, number * len(ids) + end), torch.from_numpy(logits)
+                logits = model.run(ids[start:end].numpy(), start, min(keep, end - start))
+                last = number * len(ids) + end
+                yield slice(last - len(logits), last), torch.from_numpy(np.require(logits, np.float32, "W"))
     except Error:
         raise
     except Exception as error:

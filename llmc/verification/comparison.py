@@ -112,7 +112,7 @@ class LogitError:
 
     def by_token(self, whole_rows: bool = True) -> Tensor:
         """Softmax does not ignore a shift of one slice of a row, so there the error is not centred."""
-        error, spread = (self._squares - self._sums.square() / self._columns).clamp(min=0).sqrt()
+        error, spread = (self._squares - self._sums.square() / self._columns.clamp(min=1)).clamp(min=0).sqrt()
         return _share(error, spread) if whole_rows else _share(*self._squares.sqrt())
 
 

@@ -18,10 +18,11 @@ from llmc.targets.base import Build, Target
 from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import LogitError, Logits, Loss, compare, rms, stage_error, summarize
 from llmc.verification.interpreted import body_and_head, head_logits, interpret
-from llmc.verification.probe import new_tokens, phases, plan_probe
+from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_probe
 
 # A whole model adds up the errors of its stages.
 WHOLE_MODEL_FACTOR = 2
+_FLEXIBLE_ROWS = 32
 
 
 class Lowered(Protocol):
@@ -35,6 +36,11 @@ class Lowered(Protocol):
 
 def probe_windows(target: Target) -> list[Window]:
     return plan_probe(target.options.shapes, target.checking().max_tokens)
+
+
+def whole_rows(item: Lowered) -> int:
+    """Of each step of the flexible graph. Where the static graphs give the loss, its last few logits are enough."""
+    return _FLEXIBLE_ROWS if item.build.entry.stages else MOST_TOKENS
 
 
 class LoweringCheck:
@@ -86,17 +92,16 @@ class LoweringCheck:
         return error.by_token(whole_rows=False)
 
     def _check_whole(self, expected: Logits) -> float:
-        error = LogitError(len(self._ids))
-        for rows, actual in run_whole(self._engine, [self._ids], new_tokens(self._windows)):
+        error, keep = LogitError(len(self._ids)), whole_rows(self._item)
+        for rows, actual in run_whole(self._engine, [self._ids], new_tokens(self._windows), keep):
             compare(expected, rows, 0, actual, error)
             if not self._engine.target.stages:
                 compare(self._reference, rows, 0, actual, self._loss)
-        return self._judge(
-            self._engine.target.flexible, error.by_token(), WHOLE_MODEL_FACTOR * self._checking.tolerance
-        )
+        tolerance = WHOLE_MODEL_FACTOR * self._checking.tolerance
+        return self._judge(self._engine.target.flexible, error.by_token(), tolerance, keep)
 
-    def _judge(self, part: str, errors: Tensor, tolerance: float) -> float:
-        by_phase = {phase: rms(errors[rows]) for phase, rows in phases(self._windows).items()}
+    def _judge(self, part: str, errors: Tensor, tolerance: float, last: int = MOST_TOKENS) -> float:
+        by_phase = {phase: rms(errors[rows][-last:]) for phase, rows in phases(self._windows).items()}
         for phase, error in by_phase.items():
             if error > tolerance:
                 problem = (

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llmc.compiler.ir import Graph
+from llmc.compiler.ir import Graph, Stage
+from llmc.compiler.structure import chain
+from llmc.shapes import Shape
 from llmc.units import MIB
 from llmc.verification.interpreted import body_and_head
-from llmc.verification.lowering import Lowered, probe_windows
+from llmc.verification.lowering import Lowered, probe_windows, whole_rows
 
 _FLOAT = 4
 _FIXED = 60 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
@@ -35,14 +37,18 @@ def runs_whole(item: Lowered, room: int) -> bool:
 
 
 def whole_memory(item: Lowered) -> int:
-    stages, windows = item.program.stages, probe_windows(item.target)
-    engine = max(item.target.engine_memory(stage) for stage in stages)
-    # What the engine takes for itself is paid once, so the other stages add only in step with their weights.
-    weights = sum(stage.weight_bytes for stage in stages) - max(stage.weight_bytes for stage in stages)
-    cache = sum(_cache_memory(stage.graph, item) for stage in stages)
-    vocabulary = sum(head.output.size for head in body_and_head(item.program)[1])
-    logits = 2 * _FLOAT * vocabulary * max(window.count for window in windows)
-    return _FIXED + engine + 3 * weights // 2 + cache + logits
+    """Reckoned as a model in one chunk, with all its stages loaded together."""
+    (embedding, *layers), heads = body_and_head(item.program)
+    widest = max(probe_windows(item.target), key=lambda window: window.count)
+    step, rows = widest.count, min(widest.count, whole_rows(item))
+    body = Stage("body", "chunk", chain(layers), (Shape(step, widest.shape.cache),))
+    stages = [
+        Stage("embedding", "embedding", embedding, (Shape(step, 0),)),
+        body,
+        *(Stage("head", "head", head, (Shape(rows, 0),)) for head in heads),
+    ]
+    logits = 2 * _FLOAT * rows * sum(head.output.size for head in heads)
+    return _FIXED + sum(map(item.target.engine_memory, stages)) + _cache_memory(body.graph, item) + logits
 
 
 def _static_memory(item: Lowered) -> int:
@@ -52,7 +58,7 @@ def _static_memory(item: Lowered) -> int:
     return _FIXED + max(
         item.target.engine_memory(stage)
         + _cache_memory(stage.graph, item)
-        + 3 * _FLOAT * tokens * stage.graph.output.size
+        + 2 * _FLOAT * tokens * stage.graph.output.size
         for stage in item.program.stages
     )
 

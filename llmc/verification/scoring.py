@@ -71,7 +71,7 @@ def score_stages(
 def score_whole(engine: Engine, ids: Tensor, reference: Logits, loss: Loss, advance: Advance) -> None:
     length = ids.shape[1]
     steps = [(start, min(start + _WHOLE_STEP, length)) for start in range(0, length, _WHOLE_STEP)]
-    for rows, actual in run_whole(engine, list(ids), steps):
+    for rows, actual in run_whole(engine, list(ids), steps, _WHOLE_STEP):
         compare(reference, rows, 0, actual, loss)
         advance(len(actual) / ids.numel())
 
