@@ -18,8 +18,10 @@ _GPU_PROVIDERS = ("CUDAExecutionProvider", "DmlExecutionProvider", "WebGpuExecut
 
 class OnnxEngine(Engine):
     def devices(self) -> dict[str, str]:
-        gpus = {"gpu": f"ONNX Runtime's {name}" for name in _gpu_providers()[:1]}
-        return {"cpu": "ONNX Runtime's CPU kernels", **gpus}
+        devices = {"cpu": "ONNX Runtime's CPU kernels"}
+        if providers := _gpu_providers():
+            devices["gpu"] = f"ONNX Runtime's {providers[0]}"
+        return devices
 
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
         options = session_options(self.threads)

@@ -25,6 +25,14 @@ def linear(lowering: Lowering, node: Node) -> str:
         rows = builder.op("Gemm", builder.reshape(x, -1, weight.shape[1]), lowering.floats(weight), *bias, transB=1)
         return lowering.shaped(rows, node.shape)
 
+    if weight.bits == 8 and not lowering.int8_activations:
+        return _bytes_as_nibbles(lowering, node, weight, x, bias)
+    return _matmul(lowering, weight, x, weight.bits, bias)
+
+
+def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias: list[str]) -> str:
+    """Reads the weight's bytes as integers of `bits`."""
+    builder, stretch = lowering.builder, weight.bits // bits
     integers, stored_scales = lowering.files.regions(weight)
     scales = builder.cast(builder.stored(stored_scales), np.float32)
     if weight.grid.group_size is None:
@@ -36,12 +44,30 @@ def linear(lowering: Lowering, node: Node) -> str:
         scales,
         *(["", "", *bias] if bias else []),
         domain=MICROSOFT,
-        K=weight.shape[1],
+        K=stretch * weight.shape[1],
         N=weight.rows,
-        bits=weight.bits,
-        block_size=block_size(weight),
+        bits=bits,
+        block_size=stretch * block_size(weight),
         accuracy_level=_INT8_ACTIVATIONS if lowering.int8_activations else _FLOAT_ACTIVATIONS,
     )
+
+
+def _bytes_as_nibbles(lowering: Lowering, node: Node, weight: QuantizedWeight, x: str, bias: list[str]) -> str:
+    """With float activations the engine has a 4-bit kernel only, and expands 8-bit weights again at every step.
+
+    A stored byte stands for (low - 8) + 16 * (high - 8) + 8. So the 4-bit kernel takes the same bytes against x and
+    16 * x interleaved, and a thin product adds each group's last term.
+    """
+    builder, outer, columns = lowering.builder, node.shape[:-1], weight.shape[1]
+    pairs = builder.op("Mul", lowering.shaped(x, (*outer, columns, 1)), builder.constant([1, 16], np.float32))
+    product = _matmul(lowering, weight, lowering.shaped(pairs, (*outer, 2 * columns)), 4, bias)
+    groups, size = weight.grid.groups(columns), weight.grid.group_size or columns
+    if padding := groups * size - columns:
+        x = builder.op("Pad", x, builder.constant([0, padding]), "", builder.constant([-1]))
+    sums = builder.op("ReduceSum", lowering.shaped(x, (*outer, groups, size)), builder.constant([-1]), keepdims=0)
+    scales = builder.op("Transpose", builder.cast(builder.stored(lowering.files.regions(weight)[1]), np.float32))
+    offsets = builder.op("MatMul", sums, builder.op("Mul", scales, builder.constant(8, np.float32)))
+    return builder.op("Add", product, offsets)
 
 
 def embedding(lowering: Lowering, node: Node) -> str:

@@ -9,13 +9,11 @@ import torch
 from llmc.compiler.weights import QuantizedWeight, Weight, pack_nibbles
 from llmc.targets.weight_files import Encoding
 
-BLOCK_SIZES = (256, 128, 64, 32, 16)
-
 
 def block_size(weight: QuantizedWeight) -> int:
     """The kernel has no per-channel form, so one scale a row is repeated over the largest blocks that fit."""
     columns = weight.shape[1]
-    return weight.grid.group_size or next((size for size in BLOCK_SIZES[1:-1] if columns % size == 0), 32)
+    return weight.grid.group_size or next((size for size in (128, 64) if columns % size == 0), 32)
 
 
 def block_count(weight: QuantizedWeight) -> int:

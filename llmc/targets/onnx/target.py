@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from llmc.compiler.capabilities import Capabilities
-from llmc.compiler.ir import Program
+from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.precision import Precision
 from llmc.passes.merge_linears import MergeLinears
 from llmc.runtime.manifest import GraphFile, TargetEntry
-from llmc.targets.base import Build, Job, Target, graph_name, stage_entry
+from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
+from llmc.targets.onnx import costs
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.graphs import flexible_graph, static_graph
 from llmc.targets.onnx.lowering import RULES
@@ -40,7 +41,7 @@ class OnnxTarget(Target):
         return "float16 weights, widened at load; float32 arithmetic" if precision == Precision.FP16 else "float32"
 
     def capabilities(self) -> Capabilities:
-        groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)}
+        groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 16)}
         return Capabilities(ops=frozenset({"input", *RULES}), groups=groups)
 
     def passes(self) -> list[Pass]:
@@ -62,6 +63,12 @@ class OnnxTarget(Target):
         entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE))
         write = Job("graphs", partial(_write_graphs, graphs), tuple(graphs), size=_BYTES_PER_NODE * nodes, work=0.2)
         return Build(entry, [write, *files.jobs()])
+
+    def checking(self) -> Checking:
+        return Checking(0.08 if self.int8_activations else 0.001)  # otherwise it computes in float32
+
+    def engine_memory(self, stage: Stage) -> int:
+        return costs.engine_memory(stage)
 
 
 def _write_graphs(graphs: dict[str, Callable[[], OnnxBuilder]], folder: Path) -> None:
