@@ -20,6 +20,7 @@ from llmc.exporter import calibration_set, sizing
 from llmc.exporter.compilation import Compilation, compile_program
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.destination import check_destination
+from llmc.exporter.jobs import check_cluster
 from llmc.exporter.memory import plan_memory
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.plan import Plan, TargetPlan
@@ -64,10 +65,11 @@ def prepare(
     if options.output is not None and not options.dry_run:
         check_destination(options.output, options.force)
     targets = open_targets(options)
-    custom = CustomPasses(options.passes)
+    custom = CustomPasses(options.passes, targets)
     calibration_set.check_calibration_options(options)
     if options.group_size and not options.precision.quantized and not options.overrides:
         raise InputError(f"Precision {options.precision} has no groups. Remove the group size, or use -p A16W4.")
+    check_cluster(options)
     checkpoint = open_checkpoint(
         options.model,
         options.revision,
@@ -97,11 +99,15 @@ def prepare(
 
         def sequences() -> list[list[int]]:
             vocabulary = graph.find("embedding")[0].weight.rows
-            return calibration_set.calibration_sequences(options, text_folder, model.trace.positions, vocabulary)
+            longest = min(model.trace.positions, trained or model.trace.positions)
+            return calibration_set.calibration_sequences(options, text_folder, longest, vocabulary)
 
         certain = options.resolved_method != "rtn" or bool(spare_bytes) or context.capabilities.static_activations
         if certain and options.calibration == "none" and context.capabilities.static_activations:
             raise InputError("A chosen target needs calibration text for its integer activations. Remove -d none.")
+        if custom.calibrated_by and options.calibration == "none":
+            raise InputError(f"Pass {custom.calibrated_by[0]} needs calibration text. Remove -d none.")
+        certain = certain or bool(custom.calibrated_by)
         loaded, tokens = [], 0
         if certain and options.calibration != "none":
             # A dry run from a config alone has no tokenizer, so it plans for the most that could be asked.

@@ -100,8 +100,8 @@ def _check_grid(grid: Grid, node: Node, capabilities: Capabilities) -> None:
     choices = ", ".join(str(size or "channel") for size in sizes)
     if grid.group_size not in sizes:
         raise UnsupportedError(
-            f"The chosen targets cannot hold {node.where} in {grid.bits}-bit groups of {grid.group_size or 'a channel'}. "
-            f"Set --group-size to one of: {choices}."
+            f"The chosen targets cannot hold {node.where} in {grid.bits}-bit groups of "
+            f"{grid.group_size or 'a channel'}. Set --group-size to one of: {choices}."
         )
     if grid.group_size and columns % grid.group_size and not capabilities.short_groups:
         raise UnsupportedError(

@@ -57,7 +57,7 @@ def fit_group(
             _accumulate(drift, channels, miss.mul_(weights))
     if not hessian.matrix.diagonal().isfinite().all():
         raise UnsupportedError(
-            f"The input of {nodes[0].where} overflows on the calibration text. Check the checkpoint, or use --method rtn."
+            f"The input of {nodes[0].where} overflows in calibration. Check the checkpoint, or use --method rtn."
         )
     factor = hessian.factor()
 

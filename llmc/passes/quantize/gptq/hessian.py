@@ -8,7 +8,7 @@ from torch import Tensor
 from llmc.compiler.linalg import linear, matmul
 
 _BLOCK = 256
-KNOBS = dict(damp=0.01, few=0.05, fit=1.0, weigh=1.0, resid=1.0, imp="d", refine=0, ridge=0.0)
+KNOBS = dict(damp=0.01, few=0.05, fit=1.0, weigh=1.0, resid=1.0, imp="d", clip=100.0)
 
 
 def blocks(size: int, block: int = _BLOCK) -> list[slice]:
@@ -34,7 +34,9 @@ class Hessian:
         del self.matrix
         diagonal = matrix.diagonal().clone()
         order = diagonal.argsort(stable=True)
-        damping = (KNOBS["damp"] + KNOBS["few"] * width / self.tokens) * (float(diagonal.mean()) or 1.0)
+        # A few channels can be a million times the rest, and must not set the damping for all.
+        typical = float(diagonal.clamp(max=KNOBS["clip"] * float(diagonal.median())).mean() or diagonal.mean()) or 1.0
+        damping = (KNOBS["damp"] + KNOBS["few"] * width / self.tokens) * typical + 1e-5 * diagonal[order]
         for rows in blocks(width):
             matrix[rows, rows.stop :] = matrix[rows.stop :, rows].T
         _permute(matrix, order)
