@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-full test-npu lint bench clean
+
+demo: $(VENV)/.plain  ## Export a small model and ask it a question
+	$(BIN)/llmc export $(DEMO_MODEL) -o out -p A8W4 --calibration-tokens 8192 --force
+	$(BIN)/llmc run out "What is the capital of France?" --temperature 0 --max-new-tokens 64
+
+test: lint  ## Every check that a change must pass
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-full: lint  ## The same, with the wide matrices and the slow real-model runs
+	$(BIN)/pytest -n 2 --dist loadfile -m "not npu"
+
+test-npu: $(VENV)/.dev  ## Set up Intel's NPU compiler, and compile a tiny model with it
+	launcher="$${LLMC_NPU_PYTHON:-$$($(BIN)/python tools/setup_npu_compiler.py)}" && LLMC_NPU_PYTHON="$$launcher" $(BIN)/pytest -m npu
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev  ## Measure llmc beside its peers: make bench TEXT=wikitext2-test.txt
+	$(BIN)/python -m tools.bench --text "$(TEXT)" $(BENCH_FLAGS)
+
+clean:
+	rm -rf $(VENV) .bench out
+
+# torch goes in first, at its pinned version, so that no other package picks one.
+$(VENV)/.plain: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.plain
+	$(PIP) --editable ".[all,dev]"
+	touch $@
