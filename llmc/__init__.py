@@ -15,6 +15,27 @@ _HOMES = {
     "verify": "llmc.verification.api",
 }
 
+# For passes and targets: see docs/passes.md.
+_EXTENSION_API = {
+    "llmc.compiler.calibration": ("Calibration", "ChannelStatistics"),
+    "llmc.compiler.capabilities": ("Capabilities",),
+    "llmc.compiler.interpreter": ("run_graph", "run_program"),
+    "llmc.compiler.ir": ("Graph", "GraphError", "Node", "Program", "Stage", "format_graph", "format_program"),
+    "llmc.compiler.pipeline": ("Context", "Pass"),
+    "llmc.compiler.structure": ("chain", "split_sections"),
+    "llmc.compiler.weights": (
+        *("Weight", "ArrayWeight", "ComputedWeight", "HalfWeight", "MappedWeight", "TransposedWeight"),
+        *("Grid", "QuantizedArray", "QuantizedTile", "QuantizedWeight", "RoundedWeight"),
+        *("concat_rows", "origin", "slice_rows"),
+    ),
+    "llmc.inputs.precision": ("Precision",),
+    "llmc.passes.quantize.formats": ("choose_format",),
+    "llmc.runtime.engines.base": ("Engine", "Port"),
+    "llmc.runtime.manifest": ("GraphFile", "TargetEntry"),
+    "llmc.targets.base": ("Build", "Checking", "Job", "Target", "graph_name", "stage_entry"),
+}
+_HOMES |= {name: home for home, names in _EXTENSION_API.items() for name in names}
+
 __all__ = ["Error", "InputError", "QualityError", "UnsupportedError", "__version__"]
 __all__ += list(_HOMES)
 

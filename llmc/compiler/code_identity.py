@@ -6,9 +6,9 @@ import dataclasses
 import hashlib
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +46,76 @@ def code_identity(value: Any, seen: tuple[int, ...] = ()) -> Any:
             captured = [cell.cell_contents for cell in value.__closure__ or ()]
             used = [value.__globals__.get(name) for name in value.__code__.co_names]
             settings = [item for item in used if isinstance(item, int | float | str | tuple | torch.Tensor)]
-            return _source_digest(value.__module__), describe((value.__code__, value.__defaults__, captured, settings))
+            own = describe((value.__code__, value.__defaults__, value.__kwdefaults__, captured, settings))
+            return _source_digest(value.__module__), own, users_code(value)
         case type():
             methods = [item for item in vars(value).values() if isinstance(item, types.FunctionType)]
-            return value.__qualname__, _source_digest(value.__module__), [describe(item.__code__) for item in methods]
+            own = [describe(item.__code__) for item in methods]
+            return value.__qualname__, _source_digest(value.__module__), own, users_code(value)
         case types.ModuleType() | types.BuiltinFunctionType() | types.MethodDescriptorType():
             return value.__name__
         case torch._ops.OpOverload():
             return str(value)
-    if isinstance(getattr(value, "key", None), str):
+    # An attribute that is merely called `key`, such as a pass's option, is no hash.
+    if isinstance(getattr(type(value), "key", None), property | cached_property):
         return value.key
     if dataclasses.is_dataclass(value):
         return describe((type(value), {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}))
     return describe((type(value), getattr(value, "__dict__", None) or repr(value)))
+
+
+def users_code(start: type | types.FunctionType) -> list[Any]:
+    """The user's functions, classes and modules that `start` can reach by name, itself included.
+
+    Those are what its own package holds, and whatever lies outside Python's libraries. llmc's own code reaches none.
+    """
+    package = _package(start)
+    if package == "llmc":
+        return []
+    found: dict[Any, Any] = {}
+    pending: list[Any] = [start]
+    while pending:
+        item = pending.pop()
+        if item in found or not (_package(item) == package or _is_loose(item)):
+            continue
+        named = list(_named_by(item))
+        settings = [value for value in named if isinstance(value, int | float | str | types.CodeType)]
+        found[item] = _source_digest(_module_name(item)), code_identity(settings)
+        pending += [value for value in named if isinstance(value, type | types.FunctionType | types.ModuleType)]
+    return list(found.values())
+
+
+def _named_by(item: type | types.FunctionType | types.ModuleType) -> Iterator[Any]:
+    if isinstance(item, types.FunctionType):
+        codes = [item.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+            yield from (item.__globals__.get(name) for name in code.co_names)
+        yield from (item.__code__, *(item.__defaults__ or ()))
+        return
+    yield from getattr(item, "__bases__", ())
+    for name, value in list(vars(item).items()):
+        if isinstance(value, property):
+            yield value.fget
+        elif isinstance(value, staticmethod | classmethod):
+            yield value.__func__
+        elif isinstance(value, types.FunctionType) or not name.startswith("__"):
+            yield value
+
+
+def _module_name(item: Any) -> str:
+    return item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__)
+
+
+def _package(item: Any) -> str:
+    return _module_name(item).partition(".")[0]
+
+
+def _is_loose(item: Any) -> bool:
+    file = getattr(sys.modules.get(_module_name(item)), "__file__", None)
+    if not file or _package(item) == "llmc" or _package(item) in sys.stdlib_module_names:
+        return False
+    return not {"site-packages", "dist-packages"} & set(Path(file).parts) and Path(file).is_file()
 
 
 def _source_digest(module: str) -> str:

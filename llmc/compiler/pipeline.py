@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from llmc.compiler.cache import WorkCache
 from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.checkpoint import read_safetensors_header
 from llmc.compiler.ir import GraphError, Node, Program, format_program, verify_program
 from llmc.compiler.progress import Progress
-from llmc.errors import Error
+from llmc.compiler.weights import StoredWeight, Weight
+from llmc.errors import Error, InputError
 
 if TYPE_CHECKING:
     from llmc.compiler.calibration import Calibration
@@ -33,8 +36,18 @@ class Context:
     @property
     def calibration(self) -> Calibration:
         if self.load_calibration is None:
-            raise Error("A pass needs calibration data, and this export has none. Name some with --calibration.")
+            raise InputError("Calibration data is needed, and this export has none. Name some with --calibration.")
         return self.load_calibration()
+
+    def open_safetensors(self, path: str | Path) -> dict[str, Weight]:
+        """A file's tensors as lazy weights, by name. Only its header is read."""
+        tensors = read_safetensors_header(path)
+        file_digest = functools.cache(self.cache.file_digest)
+        return {name: StoredWeight(name, tensor.shape, tensor, file_digest) for name, tensor in tensors.items()}
+
+
+def pass_name(kind: type) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
 
 
 class Pass:
@@ -45,11 +58,14 @@ class Pass:
 
     # True for a pass that means to change the model's outputs. Verification then takes the result as the model.
     changes_model: ClassVar[bool] = False
+    # The pass that a user's pass runs next to, unless a recipe places it. With neither, it runs after `fuse`.
+    before: ClassVar[str | None] = None
+    after: ClassVar[str | None] = None
 
     @property
     def name(self) -> str:
         """`before` and `after` in a recipe refer to it."""
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+        return pass_name(type(self))
 
     def rewrite(self, node: Node) -> Node | None:
         """The node's replacement, or None to keep it."""
@@ -90,19 +106,19 @@ def run_passes(program: Program, passes: Sequence[Pass], context: Context, dump:
             program = step.run(program, context)
             verify_program(program)
         except GraphError as error:
-            raise GraphError(f"Pass {step.name} broke the graph{_place(error)}: {error}") from error
+            raise GraphError(f"Pass {step.name} broke the graph{place_of(error)}: {error}") from error
         except Error:
             raise
         except Exception as error:
             raise Error(
-                f"Pass {step.name} failed{_place(error)}: {type(error).__name__}: {error}. --debug shows the traceback."
+                f"Pass {step.name} failed{place_of(error)}: {type(error).__name__}: {error}. --debug shows the traceback."
             ) from error
         if dump:
             dump.write(step.name, program)
     return program
 
 
-def _place(error: Exception) -> str:
+def place_of(error: Exception) -> str:
     if notes := getattr(error, "__notes__", None):
         return f" {notes[0]}"
     # A pass that loops over nodes itself still has the one it was at in its frames.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from llmc.compiler.ir import Program
 from llmc.compiler.pipeline import Context, IrDump, Pass, run_passes
+from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.targets import check_support
 from llmc.inputs.options import ExportOptions
@@ -55,9 +56,14 @@ def compile_program(
     dump.write("trace", traced)
     passes = custom.into_shared(shared_passes(options, spare_bytes))
     split = next(number for number, step in enumerate(passes) if isinstance(step, Quantize))
-    float_program = run_passes(traced, passes[:split], context, dump)
-    check_support(float_program, targets)
-    quantized = run_passes(float_program, passes[split:], context, dump)
+    float_program = program = traced
+    for step in passes[:split]:
+        program = run_passes(program, [step], context, dump)
+        # A user's quantizer is measured against the float program, as llmc's own is.
+        if not any(isinstance(weight, QuantizedWeight) for weight in program.graph.weights):
+            float_program = program
+    check_support(program, targets)
+    quantized = run_passes(program, passes[split:], context, dump)
     check_support(quantized, targets)
     lowered = []
     for target in targets:

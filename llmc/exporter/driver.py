@@ -64,7 +64,7 @@ class Export:
         plan.check_machine(self.cache.root, Path(hub.HF_HUB_CACHE))
         prepared = self._with_weights(self._prepared)
         try:
-            with draft_bundle(plan.output, self.options.force) as folder:
+            with draft_bundle(plan.output, self.options.force) as folder, prepared.custom.naming_faults():
                 self._fill(folder, prepared)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -24,9 +24,9 @@ class Override:
 
 @dataclass(frozen=True)
 class PassSpec:
-    """A pass to load by name: `module:Class`, `file.py:Class` or an entry point."""
+    """A pass to load by name: `module:Class`, `file.py:Class` or an entry point. Or a ready one, with a place."""
 
-    name: str
+    name: Any
     options: dict[str, Any] = field(default_factory=dict)
     before: str | None = None
     after: str | None = None
@@ -100,8 +100,11 @@ def _pass(item: object) -> Any:
     keys = {key: value for key, value in keys.items() if value is not None}
     if "pass" not in keys:
         raise InputError("An entry has no name. Add 'pass: module:Class'.")
-    name = values.text(keys["pass"])
-    if ":" in name or name.endswith(".py"):
+    name = _pass(keys["pass"]) if hasattr(keys["pass"], "run") else values.text(keys["pass"])
+    if not isinstance(name, str):
+        if keys.get("options"):
+            raise InputError(f"{type(name).__name__} is a ready pass. Give its options to its constructor.")
+    elif ":" in name or name.endswith(".py"):
         name = values.code_reference(name)
     options = keys.get("options", {})
     if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from llmc.compiler.cache import digest
 from llmc.compiler.ir.ops import OPS, Signature
 from llmc.compiler.weights import Weight
 from llmc.errors import Error
@@ -70,6 +71,13 @@ class Node:
     @property
     def weight(self) -> Weight:
         return self.weights["weight"]
+
+    @property
+    def key(self) -> str:
+        """A hash of the node and all before it, for the cache key of a function that captures it."""
+        from llmc.compiler.ir.graph import Graph
+
+        return digest(Graph(self).key, self.module, self.layer)
 
     @property
     def is_table(self) -> bool:

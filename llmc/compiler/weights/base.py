@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.cache import digest
+from llmc.compiler.code_identity import code_identity, users_code
 from llmc.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,13 +34,13 @@ class Weight(ABC):
     def read_rows(self, start: int, stop: int) -> Tensor:
         """Rows of axis 0. The caller must not write into the result."""
 
-    @abstractmethod
     def identity(self) -> tuple[Any, ...]:
-        """JSON-able values that determine the content."""
+        """JSON-able values that determine the content. By default, every attribute."""
+        return (code_identity(vars(self)),)
 
     @cached_property
     def key(self) -> str:
-        return digest(type(self).__name__, self.shape, *self.identity())
+        return digest(type(self).__name__, self.shape, *self.identity(), *users_code(type(self)))
 
     @property
     def rows(self) -> int:

@@ -90,7 +90,7 @@ class QuantizedTile(NamedTuple):
 
 
 class QuantizedWeight(Weight):
-    """A matrix on a grid. A subclass gives `read_quantized` and `identity`."""
+    """A matrix on a grid. A subclass gives `read_quantized`."""
 
     def __init__(self, shape: tuple[int, ...], grid: Grid, name: str) -> None:
         self.shape = shape

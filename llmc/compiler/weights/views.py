@@ -149,7 +149,8 @@ class MappedWeight(Weight):
 
     @property
     def tile_rows(self) -> int:
-        return max(source.tile_rows for source in self.sources)
+        # A narrow source, such as a low-rank factor, would ask for far too many rows of a wide one.
+        return max((source.size, source.tile_rows) for source in self.sources)[1]
 
     def read_rows(self, start: int, stop: int) -> Tensor:
         tiles = [source.read_rows(start, stop) for source in self.sources]

@@ -1,0 +1,53 @@
+"""The calibration set as a user's pass sees it, so that the pass needs no code for planning or for caching."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Self
+
+import torch
+from safetensors.torch import load, save
+
+from llmc.compiler.cache import digest
+from llmc.compiler.calibration import Calibration, ChannelStatistics
+from llmc.compiler.calibration.stream import BatchObserver
+from llmc.compiler.code_identity import package_identity
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import crop_positions
+
+_KIND, _FILE = "statistics", "statistics.safetensors"
+
+
+class NoText(Calibration):
+    """While planning: nothing is run, and every channel looks alike."""
+
+    def observe(self, graph: Graph, observer: BatchObserver, title: str, head: bool = True) -> None:
+        pass
+
+    def statistics(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, ChannelStatistics]:
+        figures = (-1.0, 1.0, 0.0, 1.0)
+        return {node: ChannelStatistics(*(torch.full(node.shape, value) for value in figures)) for node in nodes}
+
+
+class Remembering(Calibration):
+    """Keeps statistics in the cache."""
+
+    @classmethod
+    def of(cls, calibration: Calibration) -> Self:
+        return cls(**{field.name: getattr(calibration, field.name) for field in fields(calibration)})
+
+    def statistics(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, ChannelStatistics]:
+        wanted = set(nodes)
+        if strangers := wanted - set(graph):
+            raise ValueError(f"{strangers.pop()} has no statistics: it is not in the graph")
+        numbered = {str(number): node for number, node in enumerate(graph) if node in wanted}
+        cropped = graph.rewrite(crop_positions(self.window))  # other shapes only lengthen the position tables
+        key = digest(cropped.key, list(numbered), self.key, package_identity("compiler"))
+        if self.cache.get(_KIND, key) is None:
+            found = super().statistics(graph, list(numbered.values()))
+            stacked = {name: torch.stack(list(vars(found[node]).values())) for name, node in numbered.items()}
+            with self.cache.put(_KIND, key, f"{len(numbered)} values") as folder:
+                (folder / _FILE).write_bytes(save(stacked))
+        stored = load((self.cache.path(_KIND, key) / _FILE).read_bytes())
+        return {node: ChannelStatistics(*stored[name]) for name, node in numbered.items()}

@@ -1,0 +1,81 @@
+"""All the passes that one export was given."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from llmc.compiler.cache import digest
+from llmc.compiler.code_identity import code_identity
+from llmc.compiler.pipeline import Pass
+from llmc.compiler.weights import Weight
+from llmc.errors import Error
+from llmc.exporter.custom_passes.description import described
+from llmc.exporter.custom_passes.placing import PER_TARGET, SHARED, arrange, check_places
+from llmc.exporter.custom_passes.step import CustomStep
+from llmc.targets.base import Target
+
+
+class CustomPasses:
+    """Making one loads the passes, and refuses bad names, options and places."""
+
+    def __init__(self, given: Sequence[Any], targets: Sequence[Target] = ()) -> None:
+        self._steps = [CustomStep(item) for item in given]
+        check_places(self._steps, (step.name for target in targets for step in target.passes()))
+        # Before any pass runs, because one may keep notes on itself.
+        self._described = [described(step.options) for step in self._steps]
+
+    def into_shared(self, built_in: Sequence[Pass]) -> list[Pass]:
+        """By default a pass runs on the float model, after `fuse`."""
+        return arrange(built_in, SHARED, self._steps)
+
+    def into_target(self, built_in: Sequence[Pass]) -> list[Pass]:
+        return arrange(built_in, PER_TARGET, self._steps)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """For the manifest."""
+        return [
+            {"pass": step.name, "options": options, step.side: step.anchor, "changes_model": step.means_to_change}
+            for step, options in zip(self._steps, self._described, strict=True)
+        ]
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with any pass's code, options or place, and with the files that its options name."""
+        return digest(self.describe(), [code_identity((type(step.inner), step.options)) for step in self._steps])
+
+    @property
+    def changed_by(self) -> list[str]:
+        """The passes that mean to change the model's outputs."""
+        return [step.name for step in self._steps if step.means_to_change]
+
+    @property
+    def changes_model(self) -> bool:
+        return bool(self.changed_by)
+
+    @property
+    def calibrated_by(self) -> list[str]:
+        """The passes that have asked for calibration data so far."""
+        return [step.name for step in self._steps if step.calibrates]
+
+    @contextmanager
+    def naming_faults(self) -> Iterator[None]:
+        """A lazy weight fails when it is read, long after its pass. This names the pass and the node."""
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if type(error) is Error and error.__cause__ else error
+            if isinstance(cause, Error | OSError | MemoryError):
+                raise
+            owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(cause.__traceback__)]
+            for weight in reversed([owner for owner in owners if isinstance(owner, Weight)]):
+                for step in self._steps:
+                    if weight in step.made:
+                        raise Error(
+                            f"Pass {step.name} gave {step.made[weight]} a weight that cannot be read: "
+                            f"{type(cause).__name__}: {cause}. --debug shows the traceback."
+                        ) from cause
+            raise

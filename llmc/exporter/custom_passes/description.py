@@ -1,0 +1,61 @@
+"""A pass's options as the manifest records them: the same on every machine, and with no absolute path."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from llmc.compiler.cache import WorkCache, digest
+from llmc.compiler.code_identity import code_identity
+
+
+def described(value: Any) -> Any:
+    """A file stands as its name and hash, and an object that JSON cannot hold as the name of its class."""
+    match value:
+        case Enum():
+            return described(value.value)
+        case PurePath():
+            return _described_path(Path(value))
+        case str():
+            return _described_path(Path(value)) if _is_path(value) else value
+        case float() if not math.isfinite(value):
+            return str(value)
+        case None | bool() | int() | float():
+            return value
+        case np.generic():
+            return described(value.item())
+        case torch.Tensor() | np.ndarray():
+            return {"shape": list(value.shape), "sha256": digest(code_identity(value))}
+        case Mapping():
+            return {Path(key).name if _is_path(str(key)) else str(key): described(item) for key, item in value.items()}
+        case list() | tuple() | range():
+            return [described(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(described, value), key=repr)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: described(getattr(value, field.name)) for field in fields(value)}
+    return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
+
+
+def _is_path(text: str) -> bool:
+    return Path(text).is_absolute() and bool(Path(text).name)
+
+
+def _described_path(path: Path) -> dict[str, str]:
+    """A folder's hash covers the files directly in it."""
+    name = {"name": path.absolute().name}
+    try:
+        with WorkCache() as cache:
+            if path.is_file():
+                return name | {"sha256": cache.file_digest(path)}
+            files = {file.name: cache.file_digest(file) for file in path.iterdir() if file.is_file()}
+            return name | {"sha256": digest(files)}
+    except (OSError, ValueError):  # whether it must exist is for the pass to say
+        return name
