@@ -26,7 +26,8 @@ def common_bytes(compiled: Compilation, text_folder: Path) -> int:
     """What a bundle holds besides its targets, at most."""
     files = sum(len(job.makes) for item in compiled.lowered for job in item.build.jobs)
     report = _REPORT_BYTES + _REPORT_BYTES_PER_LAYER * len(compiled.quantized.graph.layers)
-    return folder_bytes(text_folder) + report + _MANIFEST_BYTES_PER_FILE * files
+    copies = 1 + 2 * sum(item.target.copies_text_files for item in compiled.lowered)  # a tokenizer and a detokenizer
+    return copies * folder_bytes(text_folder) + report + _MANIFEST_BYTES_PER_FILE * files
 
 
 def spend_max_size(

@@ -53,6 +53,7 @@ class Checking:
     max_tokens: int | None = None  # for an engine too slow for the usual amount
     note: str = ""  # what was emulated, or only compiled
     runs: bool = True  # False where nothing can be run here, and `note` says why
+    cpu_stages: tuple[str, ...] = ()  # names of stages that run on the CPU, where `device` is too slow for them all
 
 
 class Target(ABC):
@@ -62,6 +63,7 @@ class Target(ABC):
     precisions: ClassVar[tuple[Precision, ...]] = tuple(Precision)
     socs: ClassVar[tuple[str, ...]] = ()  # the chips that `--soc` may name for it
     packages: ClassVar[tuple[str, ...]] = ()  # distributions whose versions the manifest records
+    copies_text_files: ClassVar[bool] = False  # `finish` puts a form of the tokenizer in the target's own folder
 
     def __init__(self, options: ExportOptions) -> None:
         self.options = options
@@ -87,6 +89,10 @@ class Target(ABC):
 
     def checking(self) -> Checking:
         return Checking({8: 0.15, 16: 0.02, 32: 0.001}[self.options.precision.activation_bits])
+
+    def tool_versions(self) -> dict[str, str]:
+        """For the manifest: the versions of tools that are not among `packages`."""
+        return {}
 
     def engine_memory(self, stage: Stage) -> int:
         """Predicted bytes that the engine takes to load and run one static graph of the stage, its cache aside."""

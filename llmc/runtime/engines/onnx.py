@@ -28,10 +28,12 @@ class OnnxEngine(Engine):
         # Sessions take turns, and an idle one's spinning threads would slow the next two to three times.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         providers = [*(_gpu_providers()[:1] if device == "gpu" else []), "CPUExecutionProvider"]
-        return _StaticGraph(_open(self.folder / graph.file, options, providers))
+        return _StaticGraph(open_session(self.folder / graph.file, options, providers))
 
     def load_flexible(self) -> FlexibleModel:
-        session = _open(self.folder / self.target.flexible, session_options(self.threads), ["CPUExecutionProvider"])
+        session = open_session(
+            self.folder / self.target.flexible, session_options(self.threads), ["CPUExecutionProvider"]
+        )
         return _FlexibleModel(session, self.manifest.context)
 
 
@@ -39,7 +41,7 @@ def _gpu_providers() -> list[str]:
     return [name for name in _GPU_PROVIDERS if name in onnxruntime.get_available_providers()]
 
 
-def _open(path: Path, options: Any, providers: list[str]) -> Any:
+def open_session(path: Path, options: Any, providers: list[str]) -> Any:
     session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=False)
     if session.get_providers()[0] != providers[0]:
         raise RuntimeError(f"{providers[0]} did not start")

@@ -35,7 +35,7 @@ def rope(lowering: Lowering, node: Node) -> str:
 
 
 def flat_attention(lowering: Lowering, node: Node) -> str:
-    """[1, tokens, heads * size]"""
+    """[batch, tokens, heads * size]"""
     builder, size = lowering.builder, head_size(node)
     query, key, value = node.inputs
     attrs: dict[str, Any] = {"num_heads": query.shape[0], "kv_num_heads": key.shape[0], "scale": node.attrs["scale"]}

@@ -7,6 +7,7 @@ from llmc.units import MIB
 
 _SESSION = 20 * MIB
 _FLOAT = 4
+_LIVE_ACTIVATIONS = 5
 
 
 def engine_memory(stage: Stage) -> int:
@@ -18,5 +19,5 @@ def engine_memory(stage: Stage) -> int:
         (node.weight.size * (_FLOAT if node.weight.bits > 8 else 0) for node in stage.graph.find("linear")), default=0
     )
     tokens = max((shape.tokens for shape in stage.shapes), default=1)
-    activations = (3 if stage.role == "head" else 5) * _FLOAT * tokens * max(node.size for node in stage.graph)
+    activations = _LIVE_ACTIVATIONS * _FLOAT * tokens * max(node.size for node in stage.graph)
     return _SESSION + int(weights) + packing + activations

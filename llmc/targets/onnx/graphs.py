@@ -18,7 +18,7 @@ def static_graph(stage: Stage, shape: Shape, files: WeightFiles, int8_activation
     width = stage.graph.input.shape
     x = builder.input(*(("hidden", np.float32) if width else ("ids", np.int32)), (shape.tokens, *width))
     lowering = _lowering(builder, files, int8_activations, shape.tokens, shape.cache)
-    y = lowering.run(stage.graph, lowering.shaped(x, width))
+    y = lowering.run(stage.graph, builder.reshape(x, 1, -1, *width))
     # ONNX values need distinct names, so the engine presents `hidden_out` as `hidden`.
     _finish(builder, y, "logits" if stage.role == "head" else "hidden_out", (shape.tokens, stage.graph.output.size))
     return builder
@@ -28,7 +28,7 @@ def flexible_graph(program: Program, files: WeightFiles, int8_activations: bool)
     """Every stage in one graph, for any token count and cache size. The head runs from row `first_kept` on."""
     builder = OnnxBuilder("model")
     lowering = _lowering(builder, files, int8_activations, "tokens", "cache")
-    hidden = lower_body(lowering, program, lowering.shaped(builder.input("ids", np.int32, ["tokens"]), ()))
+    hidden = lower_body(lowering, program, builder.reshape(builder.input("ids", np.int32, ["tokens"]), 1, -1))
     first = builder.input("first_kept", np.int64, [1])
     kept = builder.op("Slice", hidden, first, builder.constant([2**31]), builder.constant([1]))
     vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))

@@ -1,4 +1,4 @@
-"""Lowers the IR to ONNX Runtime's ops. A value of per-token shape S becomes a tensor [1, tokens, *S]."""
+"""Lowers the IR to ONNX Runtime's ops. A value of per-token shape S becomes a tensor [batch, tokens, *S]."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ class Lowering:
     builder: OnnxBuilder
     files: WeightFiles
     int8_activations: bool
-    positions: Callable[[], str]  # integers [1, tokens]
-    lengths: Callable[[], tuple[str, str]]  # int32 [1], the last position; int32 [], one more than that
+    positions: Callable[[], str]  # integers [batch, tokens]
+    lengths: Callable[[], tuple[str, str]]  # int32 [batch], the last position; int32 [], one more than that
     cache: Callable[[int, str, int, int], tuple[str, str]]  # (slot, "key" or "value", heads, size) -> past, present
     graph: Graph = field(init=False)
     _values: dict[Node, str] = field(init=False)
@@ -43,13 +43,13 @@ class Lowering:
         return self._values[node]
 
     def flat(self, node: Node) -> str:
-        """The node as [1, tokens, size]."""
+        """The node as [batch, tokens, size]."""
         if len(node.shape) == 1:
             return self.value(node)
         return self.flat(node.inputs[0]) if node.op == "reshape" else self.shaped(self.value(node), (node.size,))
 
     def shaped(self, x: str, shape: tuple[int, ...]) -> str:
-        return self.builder.reshape(x, 1, -1, *shape)
+        return self.builder.reshape(x, 0, 0, *shape)
 
     def floats(self, weight: Weight) -> str:
         stored = self.builder.stored(self.files.regions(weight)[0])

@@ -22,8 +22,8 @@ def linear(lowering: Lowering, node: Node) -> str:
     x = lowering.value(node.inputs[0])
     bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
     if not isinstance(weight, QuantizedWeight):
-        rows = builder.op("Gemm", builder.reshape(x, -1, weight.shape[1]), lowering.floats(weight), *bias, transB=1)
-        return lowering.shaped(rows, node.shape)
+        product = builder.op("FusedMatMul", x, lowering.floats(weight), domain=MICROSOFT, transB=1)
+        return builder.op("Add", product, *bias) if bias else product
 
     if weight.bits == 8 and not lowering.int8_activations:
         return _bytes_as_nibbles(lowering, node, weight, x, bias)

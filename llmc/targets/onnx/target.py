@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.weight_files import WeightFiles
 
 _FLEXIBLE = "model.onnx"
-_BYTES_PER_NODE = 140
+BYTES_PER_NODE = 140
 
 
 class OnnxTarget(Target):
@@ -61,7 +61,7 @@ class OnnxTarget(Target):
             stages.append(stage_entry(stage, listed))
             nodes += len(stage.graph.nodes) * (len(names) + 1)
         entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE))
-        write = Job("graphs", partial(_write_graphs, graphs), tuple(graphs), size=_BYTES_PER_NODE * nodes, work=0.2)
+        write = Job("graphs", partial(write_graphs, graphs), tuple(graphs), size=BYTES_PER_NODE * nodes, work=0.2)
         return Build(entry, [write, *files.jobs()])
 
     def checking(self) -> Checking:
@@ -71,6 +71,6 @@ class OnnxTarget(Target):
         return costs.engine_memory(stage)
 
 
-def _write_graphs(graphs: dict[str, Callable[[], OnnxBuilder]], folder: Path) -> None:
+def write_graphs(graphs: Mapping[str, Callable[[], OnnxBuilder]], folder: Path) -> None:
     for name, make in graphs.items():
         make().save(folder / name)

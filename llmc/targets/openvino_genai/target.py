@@ -31,6 +31,7 @@ _MODEL_FILE, _WEIGHTS_FILE = "openvino_model.xml", "openvino_model.bin"
 
 class OpenVinoGenAiTarget(Target):
     name = "openvino-genai"
+    copies_text_files = True
     packages = ("openvino", "openvino-genai", "openvino-tokenizers")
 
     def __init__(self, options: ExportOptions) -> None:

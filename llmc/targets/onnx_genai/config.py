@@ -1,0 +1,56 @@
+"""`genai_config.json` and the tokenizer's files, which the stock runtime reads from the model's own folder."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from llmc.compiler.ir import Program
+from llmc.runtime import text
+from llmc.runtime.bundle import read_json_object
+from llmc.targets.onnx.attention import head_size
+
+MODEL_FILE = "model.onnx"
+_SEARCH_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+def describe_model(program: Program, context: int) -> dict[str, Any]:
+    layers = program.find("attention")
+    query, key, _ = layers[0].inputs
+    cache = {"past_key_names": "past_key_values.%d.key", "past_value_names": "past_key_values.%d.value"}
+    return {
+        "type": "decoder",
+        "context_length": context,
+        "vocab_size": sum(stage.graph.output.size for stage in program.with_role("head")),
+        "decoder": {
+            "filename": MODEL_FILE,
+            "session_options": {"provider_options": []},
+            "hidden_size": program.find("embedding")[0].size,
+            "head_size": head_size(layers[0]),
+            "num_attention_heads": query.shape[0],
+            "num_key_value_heads": key.shape[0],
+            "num_hidden_layers": len(layers),
+            "inputs": {"input_ids": "input_ids", "attention_mask": "attention_mask", **cache},
+            "outputs": {
+                "logits": "logits",
+                "present_key_names": "present.%d.key",
+                "present_value_names": "present.%d.value",
+            },
+        },
+    }
+
+
+def write_config(bundle: Path, folder: Path, model: dict[str, Any]) -> None:
+    settings = read_json_object(bundle / text.GENERATION_CONFIG_NAME)
+    ids = {name: settings[name] for name in ("bos_token_id", "eos_token_id") if settings.get(name) not in (None, [])}
+    # The runtime's default is 0, a real token, and it masks out the pad id wherever that stands in a batch.
+    ids["pad_token_id"] = settings.get("pad_token_id", model["vocab_size"] - 1)
+    search = {name: settings[name] for name in _SEARCH_KEYS if name in settings}
+    search |= {"max_length": model["context_length"], "past_present_share_buffer": True}
+    config = {"model": model | ids, "search": search}
+    (folder / "genai_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
+    for name in (text.TOKENIZER_NAME, text.TOKENIZER_CONFIG_NAME, text.CHAT_TEMPLATE_NAME):
+        if (bundle / name).exists():
+            shutil.copyfile(bundle / name, folder / name)

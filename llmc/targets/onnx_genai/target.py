@@ -1,0 +1,42 @@
+"""The `onnx-genai` target."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+from llmc.compiler.ir import Program
+from llmc.errors import UnsupportedError
+from llmc.runtime.manifest import TargetEntry
+from llmc.targets.base import Build, Job
+from llmc.targets.onnx.attention import head_size
+from llmc.targets.onnx.storage import ENCODING
+from llmc.targets.onnx.target import BYTES_PER_NODE, OnnxTarget, write_graphs
+from llmc.targets.onnx_genai.config import MODEL_FILE, describe_model, write_config
+from llmc.targets.onnx_genai.graph import decoder_graph
+from llmc.targets.weight_files import WeightFiles
+
+
+class OnnxGenAiTarget(OnnxTarget):
+    name = "onnx-genai"
+    copies_text_files = True
+
+    def build(self, program: Program) -> Build:
+        layers = program.find("attention")
+        caches = {(node.inputs[1].shape[0], head_size(node)): node for node in layers}
+        if len(caches) != 1:
+            raise UnsupportedError(
+                "onnxruntime-genai needs one cache shape for all layers, and these differ: "
+                f"{', '.join(node.where for node in caches.values())}. Use -t onnx."
+            )
+        self._model = describe_model(program, max(shape.cache for shape in self.options.shapes))
+        files = WeightFiles.by_stage(program, ENCODING)
+        graphs = {MODEL_FILE: partial(decoder_graph, program, files, self.int8_activations)}
+        size = BYTES_PER_NODE * len(program.find())
+        write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), size=size, work=0.1)
+        return Build(
+            TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE)), [write, *files.jobs()]
+        )
+
+    def finish(self, bundle: Path) -> None:
+        write_config(bundle, bundle / self.name, self._model)
