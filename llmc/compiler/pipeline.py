@@ -111,7 +111,8 @@ def run_passes(program: Program, passes: Sequence[Pass], context: Context, dump:
             raise
         except Exception as error:
             raise Error(
-                f"Pass {step.name} failed{place_of(error)}: {type(error).__name__}: {error}. --debug shows the traceback."
+                f"Pass {step.name} failed{place_of(error)}: {type(error).__name__}: {error}. "
+                "--debug shows the traceback."
             ) from error
         if dump:
             dump.write(step.name, program)

@@ -1,4 +1,4 @@
-"""What test jobs run. It imports little, so that a worker starts quickly."""
+"""What test jobs run, and how a test waits for them. It imports little, so that a worker starts quickly."""
 
 import ctypes
 import logging
@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 from llmc.errors import UnsupportedError
 
@@ -69,3 +71,22 @@ def warn(folder):
     print("vendor chatter")
     logging.getLogger("llmc").warning("100% of ops fell back")
     (folder / "out").touch()
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def assert_all_end(pid_file):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    pids = [int(pid) for pid in pid_file.read_text().split()]
+    assert len(pids) == 3
+    eventually(lambda: not any(map(alive, pids)), 10)

@@ -19,7 +19,10 @@ ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(16),
 }
-_NOTICE_DEATH_QUICKLY = {
+_SYSTEM_CONFIG = {
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # A dead node is noticed in seconds.
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
     "health_check_failure_threshold": 3,
@@ -32,14 +35,18 @@ class LocalNode:
     def __init__(self, folder, address=""):
         self.cache = Path(folder) / ("joined" if address else "head")
         root = str(Path(__file__).parents[2])
-        self.process = subprocess.Popen(
-            [sys.executable, __file__, str(folder), address],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, **ENVIRONMENT, "LLMC_CACHE": str(self.cache), "PYTHONPATH": root},
-        )
-        self.address = self.process.stdout.readline().strip()
+        for _ in range(3):  # Ray gives its own processes a fixed time to start, which a busy machine can miss
+            self.process = subprocess.Popen(
+                [sys.executable, __file__, str(folder), address],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env={**os.environ, **ENVIRONMENT, "LLMC_CACHE": str(self.cache), "PYTHONPATH": root},
+            )
+            if line := self.process.stdout.readline():
+                break
+            self.process.communicate()
+        self.address = line.strip()
         assert self.address.startswith("127.0.0.1:")
 
     @property
@@ -64,7 +71,7 @@ def _serve(folder, address):
         def start_api_server(self, **_):
             pass
 
-    settings = {"gcs_address": address} if address else {"_system_config": _NOTICE_DEATH_QUICKLY}
+    settings = {"gcs_address": address} if address else {"_system_config": _SYSTEM_CONFIG}
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         num_cpus=1,

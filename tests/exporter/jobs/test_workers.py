@@ -2,10 +2,8 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from functools import partial
 
-import psutil
 import pytest
 
 from llmc.compiler.cache import WorkCache
@@ -15,6 +13,7 @@ from llmc.exporter.jobs import isolated, jobs_memory, run_jobs
 from llmc.inputs.options import make_options
 from llmc.targets.base import Job
 from tests.support import job_functions as functions
+from tests.support.job_functions import assert_all_end, eventually
 
 
 @pytest.fixture
@@ -26,25 +25,6 @@ def run(tmp_path):
         return {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
     return run
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def assert_all_end(pid_file):
-    def alive(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    pids = [int(pid) for pid in pid_file.read_text().split()]
-    assert len(pids) == 3
-    eventually(lambda: not any(map(alive, pids)), 10)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
