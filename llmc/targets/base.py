@@ -16,6 +16,8 @@ from llmc.inputs.precision import Precision
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
 from llmc.runtime import manifest
 
+WHOLE_TOKEN = 2**31  # for `Checking.int8_block`
+
 
 @dataclass(frozen=True)
 class Job:
@@ -47,12 +49,15 @@ class Build:
 class Checking:
     """How an export verifies the target on this machine."""
 
-    # The largest error of one stage against the interpreter on the same input, relative to the stage's output.
+    # The largest error of one stage against the interpreter on the same input, relative to what the stage changes.
     tolerance: float
     device: str = "cpu"
     max_tokens: int | None = None  # for an engine too slow for the usual amount
     note: str = ""  # what was emulated, or only compiled
     runs: bool = True  # False where nothing can be run here, and `note` says why
+    # Where activations are rounded to 8 bits on the fly: the most values that share a scale. A stage that is over the
+    # tolerance may then be off by twice what such rounding causes in the interpreter.
+    int8_block: int = 0
     cpu_stages: tuple[str, ...] = ()  # names of stages that run on the CPU, where `device` is too slow for them all
 
 
@@ -88,7 +93,8 @@ class Target(ABC):
         """Called after the jobs, with the tokenizer files in place and before the manifest is written."""
 
     def checking(self) -> Checking:
-        return Checking({8: 0.15, 16: 0.02, 32: 0.001}[self.options.precision.activation_bits])
+        bits = self.options.precision.activation_bits
+        return Checking({8: 0.05, 16: 0.02, 32: 0.001}[bits], int8_block=WHOLE_TOKEN if bits == 8 else 0)
 
     def tool_versions(self) -> dict[str, str]:
         """For the manifest: the versions of tools that are not among `packages`."""

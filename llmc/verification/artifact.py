@@ -27,14 +27,10 @@ def run_stage(
         for sequence in sequences:
             x, outputs = sequence.numpy(), np.empty(0, np.float32)
             for runner, steps in runners.for_windows(windows):
-                for window in steps:
-                    if stage.role == "head":
-                        rows = runner.run(x[window.start + window.skip : window.end])
-                    else:
-                        rows = runner.run(window.take(x), window)[window.skip : window.count]
+                for start, rows in _run_windows(runner, x, steps):
                     if not outputs.size:
                         outputs = np.empty((len(x), rows.shape[1]), np.float32)
-                    outputs[window.start + window.skip : window.end] = rows
+                    outputs[start : start + len(rows)] = rows
                 if len(sequences) == 1:
                     runner.unload()
                     release_memory()
@@ -42,6 +38,17 @@ def run_stage(
     finally:
         runners.close()
         release_memory()
+
+
+def _run_windows(runner: StageRunner, x: np.ndarray, windows: Iterator[Window]) -> Iterator[tuple[int, np.ndarray]]:
+    """The new rows of each step, after the position of the first."""
+    for window in windows:
+        first, step = window.start + window.skip, runner.stage.graphs[0].tokens
+        if runner.stage.role == "head":
+            for start in range(first, window.end, step):
+                yield start, runner.run(x[start : min(start + step, window.end)])
+        else:
+            yield first, runner.run(window.take(x), window)[window.skip : window.count]
 
 
 class _Runners:

@@ -122,6 +122,14 @@ def compare(expected: Logits, rows: slice, start: int, actual: Tensor, measure: 
         measure.add(rows, start + first, expected.block(rows, start + first, start + last), actual[:, first:last])
 
 
+def logit_error(expected: Logits, actual: Logits) -> LogitError:
+    tokens = len(expected.final)
+    rows, error = slice(0, tokens), LogitError(tokens)
+    for start, stop in column_ranges(tokens, expected.columns):
+        error.add(rows, start, expected.block(rows, start, stop), actual.block(rows, start, stop))
+    return error
+
+
 def stage_error(given: Tensor, expected: Tensor, actual: Tensor) -> Tensor:
     """Each token's error as a share of what the stage changed in that token.
 

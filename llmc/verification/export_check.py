@@ -22,7 +22,7 @@ from llmc.errors import QualityError
 from llmc.runtime.bundle import Bundle
 from llmc.runtime.engines import open_engine
 from llmc.units import format_memory
-from llmc.verification.comparison import LogitError, Logits, column_ranges, rms
+from llmc.verification.comparison import Logits, logit_error, rms
 from llmc.verification.gates import check_kl, warn_of_large_loss
 from llmc.verification.interpreted import interpret
 from llmc.verification.lowering import Lowered, LoweringCheck, probe_windows
@@ -113,13 +113,7 @@ def _measure(subject: Subject, ids: Tensor, whole: dict[str, bool], context: Con
 
 def _distance(expected: Logits, actual: Logits) -> float:
     """The error of the worst token."""
-    if expected.columns != actual.columns:
-        return math.inf
-    tokens = len(expected.final)
-    rows, error = slice(0, tokens), LogitError(tokens)
-    for start, stop in column_ranges(tokens, expected.columns):
-        error.add(rows, start, expected.block(rows, start, stop), actual.block(rows, start, stop))
-    return rms(error.by_token().max())
+    return rms(logit_error(expected, actual).by_token().max()) if expected.columns == actual.columns else math.inf
 
 
 def _wrong_program(subject: Subject, error: float, traced_error: float) -> QualityError:

@@ -1,4 +1,4 @@
-"""A program's logits in the reference interpreter."""
+"""A program's results in the reference interpreter."""
 
 from __future__ import annotations
 
@@ -8,11 +8,35 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llmc.compiler.interpreter import run_graph
+from llmc.compiler.interpreter import Batch, run_graph
 from llmc.compiler.ir import Graph, Program
 from llmc.compiler.progress import Advance
 from llmc.compiler.structure import slice_head, split_sections
+from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.verification.comparison import Logits
+
+
+class _Int8Batch(Batch):
+    """Rounds the input of each quantized product to 8 bits, with a scale for every `block` values."""
+
+    def __init__(self, tokens: int, block: int) -> None:
+        super().__init__([tokens])
+        self._block = block
+
+    def project(self, x: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, QuantizedWeight):
+            x = torch.cat([_rounded(part) for part in x.split(self._block, -1)], -1)
+        return super().project(x, weight)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    return (x / scale).round() * scale
+
+
+def run(graph: Graph, x: Tensor, int8_block: int = 0) -> Tensor:
+    """With `int8_block`, it imitates an engine whose activations have 8 bits."""
+    return run_graph(graph, x, _Int8Batch(len(x), int8_block) if int8_block else None)
 
 
 def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:
@@ -23,25 +47,25 @@ def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:
     return body, [head]
 
 
-def interpret(program: Program, ids: Tensor, advance: Advance = lambda _: None) -> Logits:
+def interpret(program: Program, ids: Tensor, advance: Advance = lambda _: None, int8_block: int = 0) -> Logits:
     """For one sequence. `advance` gets shares that add up to 1."""
     body, heads = body_and_head(program)
     x = ids
     for graph in body:
-        x = run_graph(graph, x)
+        x = run(graph, x, int8_block)
         advance(1 / len(body))
-    return head_logits(heads, x)
+    return head_logits(heads, x, int8_block)
 
 
-def head_logits(heads: Sequence[Graph], final: Tensor) -> Logits:
-    return Logits(final, sum(head.output.size for head in heads), partial(_run_head, heads))
+def head_logits(heads: Sequence[Graph], final: Tensor, int8_block: int = 0) -> Logits:
+    return Logits(final, sum(head.output.size for head in heads), partial(_run_head, heads, int8_block))
 
 
-def _run_head(heads: Sequence[Graph], final: Tensor, start: int, stop: int) -> Tensor:
+def _run_head(heads: Sequence[Graph], int8_block: int, final: Tensor, start: int, stop: int) -> Tensor:
     parts, offset = [], 0
     for head in heads:
         first, last = max(start - offset, 0), min(stop - offset, head.output.size)
         if first < last:
-            parts.append(run_graph(slice_head(head, first, last), final))
+            parts.append(run(slice_head(head, first, last), final, int8_block))
         offset += head.output.size
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir import Program
+from llmc.compiler.ir import Graph, Program
 from llmc.compiler.progress import Advance
 from llmc.errors import QualityError
 from llmc.runtime.engines.base import Engine
@@ -16,12 +17,13 @@ from llmc.runtime.manifest import Stage
 from llmc.runtime.windows import Window
 from llmc.targets.base import Build, Target
 from llmc.verification.artifact import run_stage, run_whole
-from llmc.verification.comparison import LogitError, Logits, Loss, compare, rms, stage_error, summarize
-from llmc.verification.interpreted import body_and_head, head_logits, interpret
+from llmc.verification.comparison import LogitError, Logits, Loss, compare, logit_error, rms, stage_error, summarize
+from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_probe
 
 # A whole model adds up the errors of its stages.
-WHOLE_MODEL_FACTOR = 2
+_WHOLE_MODEL_FACTOR = 2
+_NOISE_FACTOR = 2
 _FLEXIBLE_ROWS = 32
 
 
@@ -55,15 +57,14 @@ class LoweringCheck:
 
     def run(self, flexible: bool, advance: Advance) -> dict[str, Any]:
         """`advance` gets shares that add up to 1."""
-        result: dict[str, Any] = {"tolerance": self._checking.tolerance, "stages": [], "shapes": []}
+        result: dict[str, Any] = {"shapes": [], "stages": [], "flexible": None}
         if self._engine.target.stages:
             result["stages"], expected = self._check_stages(advance)
             result["shapes"] = list(dict.fromkeys(str(window.shape) for window in self._windows))
         else:
             expected = interpret(self._item.program, self._ids, advance)
         if flexible:
-            result["flexible_error"] = self._check_whole(expected)
-            result["flexible_tolerance"] = WHOLE_MODEL_FACTOR * self._checking.tolerance
+            result["flexible"] = self._check_whole(expected)
         return result | summarize([self._loss])
 
     def _check_stages(self, advance: Advance) -> tuple[list[dict[str, Any]], Logits]:
@@ -73,51 +74,73 @@ class LoweringCheck:
         total = sum(stage.weight_bytes + 1 for stage in stages)
         x, column, found = self._ids, 0, []
         for stage in stages:
-            [actual] = run_stage(self._engine, stage, self._checking.device, [x], self._windows)
+            device = "cpu" if stage.name in self._checking.cpu_stages else self._checking.device
+            [actual] = run_stage(self._engine, stage, device, [x], self._windows)
             if stage.role == "head":
-                errors = self._head_errors(head_logits([graphs[stage.name]], x), actual, column)
+                figures = self._check_head(stage, graphs[stage.name], x, actual, column)
                 column += actual.shape[1]
             else:
-                errors, x = stage_error(x, run_graph(graphs[stage.name], x), actual), actual
+                figures, x = self._check_body(stage, graphs[stage.name], x, actual), actual
             del actual
-            error = self._judge(describe_stage(stage), errors, self._checking.tolerance)
-            found.append({"name": stage.name, "layers": stage.layers, "error": error})
+            found.append({"name": stage.name, "layers": stage.layers, "device": device, **figures})
             advance((stage.weight_bytes + 1) / total)
         return found, head_logits(body_and_head(self._item.program)[1], x)
 
-    def _head_errors(self, expected: Logits, actual: Tensor, column: int) -> Tensor:
-        rows, error = slice(0, len(actual)), LogitError(len(actual))
+    def _check_body(self, stage: Stage, graph: Graph, x: Tensor, actual: Tensor) -> dict[str, float]:
+        errors = partial(stage_error, x, run(graph, x))
+        return self._judge(_describe(stage), errors(actual), lambda block: errors(run(graph, x, block)))
+
+    def _check_head(self, stage: Stage, graph: Graph, x: Tensor, actual: Tensor, column: int) -> dict[str, float]:
+        rows, expected, error = slice(0, len(x)), head_logits([graph], x), LogitError(len(x))
         compare(expected, rows, 0, actual, error)
         compare(self._reference, rows, column, actual, self._loss)
-        return error.by_token(whole_rows=False)
 
-    def _check_whole(self, expected: Logits) -> float:
+        def noise(block: int) -> Tensor:
+            return logit_error(expected, head_logits([graph], x, block)).by_token(whole_rows=False)
+
+        return self._judge(stage.name, error.by_token(whole_rows=False), noise)
+
+    def _check_whole(self, expected: Logits) -> dict[str, float]:
         error, keep = LogitError(len(self._ids)), whole_rows(self._item)
         for rows, actual in run_whole(self._engine, [self._ids], new_tokens(self._windows), keep):
             compare(expected, rows, 0, actual, error)
             if not self._engine.target.stages:
                 compare(self._reference, rows, 0, actual, self._loss)
-        tolerance = WHOLE_MODEL_FACTOR * self._checking.tolerance
-        return self._judge(self._engine.target.flexible, error.by_token(), tolerance, keep)
 
-    def _judge(self, part: str, errors: Tensor, tolerance: float, last: int = MOST_TOKENS) -> float:
-        by_phase = {phase: rms(errors[rows][-last:]) for phase, rows in phases(self._windows).items()}
-        for phase, error in by_phase.items():
-            if error > tolerance:
-                problem = (
-                    f"is {error:.2%} from the quantized program on the same input, and may be {tolerance:.2%}"
-                    if math.isfinite(error)
-                    else "gives values that are not finite"
-                )
-                raise QualityError(
-                    f"Wrong lowering: the {self._item.target.name} target's {part} {problem} ({phase}). "
-                    "The fault is in the target or its engine, not in quantization. More --chunks narrow it down, and "
-                    "another precision or target may avoid it. --no-verify keeps the bundle for study."
-                )
-        return max(by_phase.values())
+        def noise(block: int) -> Tensor:
+            logits = partial(interpret, self._item.program, self._ids)
+            return logit_error(logits(), logits(int8_block=block)).by_token()
+
+        return self._judge(self._engine.target.flexible, error.by_token(), noise, _WHOLE_MODEL_FACTOR, keep)
+
+    def _judge(
+        self, part: str, errors: Tensor, noise: Callable[[int], Tensor], factor: float = 1, last: int = MOST_TOKENS
+    ) -> dict[str, float]:
+        """Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause."""
+
+        def by_phase(values: Tensor) -> dict[str, float]:
+            return {phase: rms(values[rows][-last:]) for phase, rows in phases(self._windows).items()}
+
+        found, tolerance = by_phase(errors), factor * self._checking.tolerance
+        phase, error = max(found.items(), key=lambda item: item[1])
+        # Rounding activations costs some models ten times what it costs others, and that is no fault of the lowering.
+        if tolerance < error < math.inf and self._checking.int8_block:
+            tolerance = max(tolerance, _NOISE_FACTOR * max(by_phase(noise(self._checking.int8_block)).values()))
+        if error > tolerance:
+            problem = (
+                f"is {error:.2%} from the quantized program on the same input, and may be {tolerance:.2%}"
+                if math.isfinite(error)
+                else "gives values that are not finite"
+            )
+            raise QualityError(
+                f"Wrong lowering: the {self._item.target.name} target's {part} {problem} ({phase}). "
+                "The fault is in the target or its engine, not in quantization. More --chunks narrow it down, and "
+                "another precision or target may avoid it. --no-verify keeps the bundle for study."
+            )
+        return {"error": error, "tolerance": tolerance}
 
 
-def describe_stage(stage: Stage) -> str:
+def _describe(stage: Stage) -> str:
     if not stage.layers:
         return stage.name
     first, last = stage.layers[0], stage.layers[-1]

@@ -12,8 +12,8 @@ from llmc.verification.interpreted import body_and_head
 from llmc.verification.lowering import Lowered, probe_windows, whole_rows
 
 _FLOAT = 4
-_FIXED = 60 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
-_LIVE_ACTIVATIONS = 5
+_FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
+_LIVE_ACTIVATIONS = 10  # with what the allocator keeps of earlier ones
 _SMALL_MODEL = 512 * MIB  # one that takes no more is run whole, even though its stages take less
 
 
@@ -56,9 +56,7 @@ def _static_memory(item: Lowered) -> int:
         return 0
     tokens = probe_windows(item.target)[-1].end
     return _FIXED + max(
-        item.target.engine_memory(stage)
-        + _cache_memory(stage.graph, item)
-        + 2 * _FLOAT * tokens * stage.graph.output.size
+        item.target.engine_memory(stage) + _cache_memory(stage.graph, item) + _FLOAT * tokens * stage.graph.output.size
         for stage in item.program.stages
     )
 

@@ -21,7 +21,7 @@ from llmc.verification.reference import Reference, States
 
 _BATCH_TOKENS = 4096  # what goes through each weight at once, which bounds the activations
 _DRIFT_TOKENS = 128
-_WHOLE_STEP = 256
+_WHOLE_STEP = 128
 
 _KIND, _FILE = "reference", "states.safetensors"
 

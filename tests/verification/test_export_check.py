@@ -1,8 +1,10 @@
 import json
+import shutil
 import weakref
 from dataclasses import dataclass, replace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import llmc
 from llmc.compiler.pipeline import Pass
@@ -72,7 +74,7 @@ def test_an_exact_export_shows_no_loss(export):
     assert result["trace"]["error"] < 1e-4
     assert [stage["name"] for stage in found["stages"]] == ["embedding", "chunk0", "chunk1", "head0"]
     assert found["shapes"] == ["16t64c", "1t64c"]
-    assert found["flexible_error"] < 1e-4
+    assert found["flexible"]["error"] < 1e-4
     assert found["kl"] < 1e-5
     assert found["top1"] == 1
     assert found["perplexity"] == pytest.approx(found["reference_perplexity"], rel=1e-4)
@@ -111,6 +113,21 @@ def test_a_fault_in_the_flexible_graph_alone_is_found(export, monkeypatch):
     monkeypatch.setattr(onnx_target, "flexible_graph", lambda whole, *rest: flexible(whole.rewrite(drop_rope), *rest))
     with pytest.raises(llmc.QualityError, match=r"Wrong lowering.*model\.onnx"):
         export()
+
+
+def test_outliers_under_8_bit_activations_are_no_wrong_lowering(export, model, tmp_path, monkeypatch):
+    source = shutil.copytree(model, tmp_path / "outliers")
+    weights = load_file(source / "model.safetensors")
+    for layer in range(4):
+        weights[f"model.layers.{layer}.post_attention_layernorm.weight"][0] = 100
+        for name in ("gate_proj", "up_proj"):
+            weights[f"model.layers.{layer}.mlp.{name}.weight"][:, 0] = 0
+    save_file(weights, source / "model.safetensors")
+    chunk = export(source, precision="A8W8")["targets"]["onnx"]["stages"][1]
+    assert 0.05 < chunk["error"] < chunk["tolerance"]
+    monkeypatch.setattr(OnnxTarget, "checking", lambda self: Checking(0.05))
+    with pytest.raises(llmc.QualityError, match="Wrong lowering"):
+        export(source, precision="A8W8")
 
 
 def test_a_wrong_trace_is_told_from_a_wrong_pass(export, monkeypatch):
@@ -170,7 +187,7 @@ def test_one_graph_is_loaded_at_a_time(export, monkeypatch):
 def test_a_large_flexible_graph_is_recorded_as_not_run(export, monkeypatch):
     monkeypatch.setattr(memory, "_SMALL_MODEL", 0)
     found = export()["targets"]["onnx"]
-    assert "flexible_error" not in found
+    assert found["flexible"] is None
     assert "model.onnx can only be loaded whole" in found["note"]
 
 

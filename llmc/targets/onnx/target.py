@@ -65,7 +65,7 @@ class OnnxTarget(Target):
         return Build(entry, [write, *files.jobs()])
 
     def checking(self) -> Checking:
-        return Checking(0.08 if self.int8_activations else 0.001)  # otherwise it computes in float32
+        return Checking(0.05, int8_block=128) if self.int8_activations else Checking(0.001)
 
     def engine_memory(self, stage: Stage) -> int:
         return costs.engine_memory(stage)
