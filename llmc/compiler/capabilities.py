@@ -21,6 +21,7 @@ class Capabilities:
     stepped_scales: bool = False  # the group scales of a row must be whole sixteenths of its largest
     short_groups: bool = True  # a row's last group may be shorter than the others
     static_activations: bool = False  # needs `Node.range` on every node
+    half_activations: bool = False  # computes in float16, so its passes measure the model's ranges
     max_file_bytes: int | None = None  # of one stage's weights
     head_slice_elements: int = 2**25  # the largest matrix that one head graph should hold
 
@@ -41,6 +42,7 @@ def common(all_of: Sequence[Capabilities]) -> Capabilities:
         stepped_scales=any(item.stepped_scales for item in all_of),
         short_groups=all(item.short_groups for item in all_of),
         static_activations=any(item.static_activations for item in all_of),
+        half_activations=any(item.half_activations for item in all_of),
         max_file_bytes=min(limits, default=None),
         head_slice_elements=min(item.head_slice_elements for item in all_of),
     )

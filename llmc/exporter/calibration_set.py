@@ -38,7 +38,7 @@ def calibration_sequences(
     if not Tokenizer.exists(text_folder):
         raise InputError(
             "Calibration needs the model's tokenizer, and none came with it. "
-            "Put the tokenizer's files beside config.json, or use --method rtn."
+            "Put the tokenizer's files beside config.json, or use -d none."
         )
     tokenizer = Tokenizer(text_folder)
     tokens = options.calibration_tokens or DEFAULT_TOKENS

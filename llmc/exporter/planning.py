@@ -107,14 +107,14 @@ def prepare(
             raise InputError("A chosen target needs calibration text for its integer activations. Remove -d none.")
         if custom.calibrated_by and options.calibration == "none":
             raise InputError(f"Pass {custom.calibrated_by[0]} needs calibration text. Remove -d none.")
-        certain = certain or bool(custom.calibrated_by)
+        certain = certain or bool(custom.calibrated_by) or context.capabilities.half_activations
         loaded, tokens = [], 0
         if certain and options.calibration != "none":
             # A dry run from a config alone has no tokenizer, so it plans for the most that could be asked.
             loaded = sequences() if Tokenizer.exists(text_folder) or not options.dry_run else []
             tokens = sum(map(len, loaded)) or options.calibration_tokens or calibration_set.DEFAULT_TOKENS
         release_memory()
-        might_calibrate = tokens or (bool(options.passes) and options.calibration != "none")
+        might_calibrate = tokens or certain or (bool(options.passes) and options.calibration != "none")
         expected = tokens or (calibration_set.DEFAULT_TOKENS if might_calibrate else 0)
         memory = plan_memory(compiled, options, monitor.peak, expected, bool(spare_bytes))
 

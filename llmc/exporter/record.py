@@ -91,7 +91,8 @@ def _resolved_recipe(
 
 def _versions(targets: Sequence[Target]) -> dict[str, str]:
     packages = ["torch", "transformers", *(name for target in targets for name in target.packages)]
-    return {"llmc": __version__, **{name: version(name) for name in packages}}
+    tools = {name: found for target in targets for name, found in target.tool_versions().items()}
+    return {"llmc": __version__, **{name: version(name) for name in packages}, **tools}
 
 
 def _file_entries(folder: Path) -> dict[str, FileEntry]:

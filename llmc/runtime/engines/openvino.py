@@ -21,6 +21,7 @@ log = logging.getLogger("llmc")
 openvino = import_without_telemetry("openvino")
 
 EMULATE_NPU = "LLMC_EMULATE_NPU"
+_NPU_ON_CPU = "npu-on-cpu"  # the emulation as a device, which is how an export checks the graphs of its blobs
 _EMULATION = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}
 
 
@@ -35,6 +36,14 @@ class OpenVinoEngine(Engine):
         return found
 
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
+        settings = self.target.settings
+        if device in ("gpu", "npu") and not settings["float16_checked"] and self.manifest.precision != "FP32":
+            self._warn_once(
+                f"The {device.upper()} computes in float16, and this bundle was never checked against its range: "
+                "some models give NaN or nonsense there. An export with --soc checks and rescales the model."
+            )
+        if device in ("npu", _NPU_ON_CPU) and graph.file in settings["off_npu"] and not graph.compiled:
+            device = "cpu"
         if device == "npu" and not self._emulates_npu:
             return _StaticGraph(self._on_npu(graph))
         return _StaticGraph(self._compile(self._read(graph.file), device))
@@ -56,6 +65,11 @@ class OpenVinoEngine(Engine):
     def _notices(self) -> set[str]:
         return set()
 
+    def _warn_once(self, notice: str) -> None:
+        if notice not in self._notices:
+            self._notices.add(notice)
+            log.warning("%s", notice)
+
     def _properties(self, device: str) -> dict[str, Any]:
         properties = {"PERFORMANCE_HINT": "LATENCY", **self.target.settings["properties"].get(device, {})}
         if device == "cpu" and self.threads:
@@ -67,9 +81,9 @@ class OpenVinoEngine(Engine):
 
     def _compile(self, model: Any, device: str) -> Any:
         properties = self._properties(device)
-        if device == "npu" and self._emulates_npu:
+        if device == _NPU_ON_CPU or (device == "npu" and self._emulates_npu):
             self._core.set_property("CPU", self._properties("cpu"))
-            properties |= _EMULATION
+            device, properties = "npu", {"PERFORMANCE_HINT": "LATENCY", **_EMULATION}
         return self._core.compile_model(model, device.upper(), properties)
 
     def _on_npu(self, graph: GraphFile) -> Any:
@@ -83,9 +97,7 @@ class OpenVinoEngine(Engine):
             except RuntimeError:
                 log.debug("The driver refused %s.", graph.compiled[chip], exc_info=True)
                 reason = f"The NPU's driver refused this bundle's blobs for {chip} (it may be older than they are)"
-        if reason not in self._notices:
-            self._notices.add(reason)
-            log.warning("%s, so the graphs are compiled now, which can take minutes.", reason)
+        self._warn_once(f"{reason}, so the graphs are compiled now, which can take minutes.")
         return self._compile(self._read(graph.file), "npu")
 
 

@@ -31,11 +31,15 @@ def rope(lowering: Lowering, node: Node) -> Value:
 
 
 def probabilities(builder: IrBuilder, node: Node, scores: Value, mask: Value) -> Value:
+    return builder.op("Softmax", masked(builder, node, scores, mask), axis=3)
+
+
+def masked(builder: IrBuilder, node: Node, scores: Value, mask: Value) -> Value:
     """From scaled scores and an additive mask."""
     if cap := node.attrs["softcap"]:
         squashed = builder.op("Tanh", builder.op("Multiply", scores, builder.scalar(1 / cap)))
         scores = builder.op("Multiply", squashed, builder.scalar(cap))
-    return builder.op("Softmax", builder.op("Add", scores, mask), axis=3)
+    return builder.op("Add", scores, mask)
 
 
 def _swapped(builder: IrBuilder, x: Value) -> Value:

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 
 from llmc.compiler.ir import Node, Stage
 from llmc.shapes import Shape
-from llmc.targets.openvino.attention import probabilities
+from llmc.targets.openvino.attention import masked
 from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.weight_files import WeightFiles
 
 
-def static_graph(stage: Stage, shape: Shape, masked_score: float, builder: IrBuilder, files: WeightFiles) -> None:
+def static_graph(
+    stage: Stage, shape: Shape, masked_score: float, builder: IrBuilder, files: WeightFiles, cache_type: str = "f32"
+) -> None:
     width = stage.graph.input.shape
     x = builder.input(*(("hidden", "f32") if width else ("ids", "i32")), (shape.tokens, *width))
-    lowering = Lowering(builder, files, _ReturnedCache(builder, shape, masked_score))
+    lowering = Lowering(builder, files, _ReturnedCache(builder, shape, masked_score, cache_type))
     y = builder.reshape(lowering.run(stage.graph, builder.unsqueeze(x, 0)), shape.tokens, stage.graph.output.size)
     # Tensors need distinct names, so the engine presents `hidden_out` as `hidden`.
     builder.output("logits" if stage.role == "head" else "hidden_out", y)
@@ -26,6 +28,7 @@ class _ReturnedCache:
     builder: IrBuilder
     shape: Shape
     masked_score: float
+    element_type: str
 
     def positions(self) -> Value:
         return self.builder.unsqueeze(self.builder.input("positions", "i32", [self.shape.tokens]), 0)
@@ -47,8 +50,14 @@ class _ReturnedCache:
 
         # Scaling the query, not the product, keeps the product inside float16's range.
         query = stacked(builder.op("Multiply", query, builder.scalar(node.attrs["scale"])))
-        scores = builder.concat([builder.matmul(query, keys, transpose_b=True) for keys in (past_key, key)], 3)
-        shares = stacked(probabilities(builder, node, unstacked(scores), self._mask(node.attrs["window"])))
+        # Each part is masked before they are joined: the NPU's compiler fails on one mask added to several layers'
+        # joined scores.
+        masks = builder.split(self._mask(node.attrs["window"]), 3, [cache, tokens])
+        scores = [
+            masked(builder, node, unstacked(builder.matmul(query, keys, transpose_b=True)), mask)
+            for keys, mask in zip((past_key, key), masks, strict=True)
+        ]
+        shares = stacked(builder.op("Softmax", builder.concat(scores, 3), axis=3))
         on_past, on_step = builder.split(shares, 3, [cache, tokens])
         return unstacked(builder.op("Add", builder.matmul(on_past, past_value), builder.matmul(on_step, value)))
 
@@ -58,8 +67,11 @@ class _ReturnedCache:
         # A layer of its own carries the name: `new` may be another layer's output too.
         shape = builder.constant([1, heads, self.shape.tokens, size])
         name = f"new_{role}_{slot}"
+        past = builder.input(f"past_{role}_{slot}", self.element_type, (1, heads, self.shape.cache, size))
+        if self.element_type != "f32":
+            past, new = builder.convert(past, "f32"), builder.convert(new, self.element_type)
         builder.output(name, builder.op("Reshape", new, shape, name=name, special_zero=False))
-        return builder.input(f"past_{role}_{slot}", "f32", (1, heads, self.shape.cache, size))
+        return past
 
     def _mask(self, window: int) -> Value:
         builder, shape = self.builder, (self.shape.tokens, self.shape.cache + self.shape.tokens)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from functools import partial
 
 from llmc.compiler.capabilities import Capabilities
-from llmc.compiler.ir import Program
+from llmc.compiler.ir import Program, Stage
+from llmc.compiler.pipeline import Pass
+from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
+from llmc.passes.half_safety import HalfSafety
 from llmc.passes.merge_linears import merge_linears
 from llmc.runtime.manifest import GraphFile, TargetEntry
-from llmc.targets.base import Build, Target, graph_name, stage_entry
-from llmc.targets.openvino import arithmetic
+from llmc.targets.base import Build, Checking, Target, graph_name, stage_entry
+from llmc.targets.openvino import arithmetic, costs, npu
 from llmc.targets.openvino.files import GraphWriter, ir_job
 from llmc.targets.openvino.stateful_graph import flexible_graph, pageable
 from llmc.targets.openvino.static_graph import static_graph
@@ -22,9 +25,26 @@ FLEXIBLE_FILE, WEIGHTS_FILE = "model.xml", "model.bin"
 class OpenVinoTarget(Target):
     name = "openvino"
     packages = ("openvino",)
+    socs = npu.CHIPS
+
+    def __init__(self, options: ExportOptions) -> None:
+        super().__init__(options)
+        self._npu = npu.Npu(options, self.chosen_socs) if self.chosen_socs else None
 
     def capabilities(self) -> Capabilities:
-        return arithmetic.CAPABILITIES
+        return self._npu.narrow(arithmetic.CAPABILITIES) if self._npu else arithmetic.CAPABILITIES
+
+    def passes(self) -> list[Pass]:
+        return [*([HalfSafety()] if self._npu else []), *super().passes()]
+
+    def checking(self) -> Checking:
+        return self._npu.checking(super().checking()) if self._npu else super().checking()
+
+    def tool_versions(self) -> dict[str, str]:
+        return {"intel-npu-compiler": self._npu.compiler.version} if self._npu else {}
+
+    def engine_memory(self, stage: Stage) -> int:
+        return costs.PLUGIN_MEMORY + costs.stage_memory(stage)
 
     def build(self, program: Program) -> Build:
         precision = self.options.precision
@@ -32,15 +52,22 @@ class OpenVinoTarget(Target):
         # A CPU gains from fewer, larger products. An NPU's compiler slows down on them, so the static graphs stay.
         merged = program.map_graphs(merge_linears)
         graphs: dict[str, GraphWriter] = {FLEXIBLE_FILE: partial(flexible_graph, merged, arithmetic.MASKED_IN_FLOAT32)}
-        stages = []
+        stages, off_npu = [], []
         for stage in program.stages:
             names = {shape: f"{graph_name(stage, shape.tokens, shape.cache)}.xml" for shape in stage.shapes}
-            graphs |= {name: partial(static_graph, stage, shape, masked) for shape, name in names.items()}
-            listed = [GraphFile(shape.tokens, shape.cache, self.path(name)) for shape, name in names.items()]
+            listed = []
+            for shape, name in names.items():
+                graphs[name] = npu.npu_graph(stage, shape) if self._npu else partial(static_graph, stage, shape, masked)
+                blobs = self._npu.blobs(stage, shape) if self._npu else {}
+                compiled = {chip: self.path(blob) for chip, blob in blobs.items()}
+                listed.append(GraphFile(shape.tokens, shape.cache, self.path(name), compiled=compiled))
+            off_npu += [self.path(name) for shape, name in names.items() if shape not in npu.compiled_shapes(stage)]
             stages.append(stage_entry(stage, listed))
-        properties = arithmetic.device_properties(precision, program)
+        properties = arithmetic.device_properties(precision, program) | {"npu": npu.PROPERTIES}
         settings = {"weights": self.path(WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
+        settings |= {"off_npu": off_npu, "float16_checked": bool(self._npu)}
         computes = arithmetic.computes(precision)
         entry = TargetEntry("openvino", computes, "returned", stages, self.path(FLEXIBLE_FILE), settings)
         files = WeightsFile(WEIGHTS_FILE, merged, program)
-        return Build(entry, [ir_job(program, files, graphs, arithmetic.runtime_options(precision, program))])
+        written = ir_job(program, files, graphs, arithmetic.runtime_options(precision, program))
+        return Build(entry, [written, *(self._npu.jobs(program) if self._npu else [])])

@@ -156,7 +156,7 @@ class CpuAsNpu(openvino.Core):
 
     def compile_model(self, model, device, properties):
         self.compiled += 1
-        return super().compile_model(model, "CPU", properties)
+        return super().compile_model(model, "CPU")
 
     def import_model(self, blob, device):
         return super().import_model(blob, "CPU")
@@ -178,6 +178,7 @@ def test_a_matching_blob_is_imported_and_otherwise_the_ir_is_compiled(
         (tmp_path / f"{graph.tokens}.blob").write_bytes(blob if intact else bytes(256))
         graphs.append(replace(graph, compiled={chip: str(tmp_path / f"{graph.tokens}.blob")}))
     engine._core = CpuAsNpu()
+    engine.target.settings["float16_checked"] = True
     rows = StageRunner(engine, replace(stage, graphs=graphs), "npu").run(np.array(IDS[:9]))
     np.testing.assert_allclose(rows, expected, atol=0.01)
     assert engine._core.compiled == (2 if notice else 0)

@@ -1,0 +1,27 @@
+"""How much of float16's range, which ends at 65,504, a measured value may take. The rest is for text not yet seen."""
+
+from __future__ import annotations
+
+import math
+
+from llmc.compiler.ir import Node
+from llmc.errors import UnsupportedError
+
+LARGEST_VALUE = 2.0**14
+LARGEST_FIXED_VALUE = 2.0**15  # of one that no factor can pass through
+LARGEST_NORM_INPUT = 2.0**6  # it is squared
+LARGEST_SCORE = 2.0**13  # an additive mask must still hide it
+SMALLEST_NORMAL = 2.0**-14
+SMALLEST_MEAN_SQUARE = 2.0**-16  # still has 8 bits
+
+
+def factor_within(peak: float, limit: float) -> float:
+    """The largest power of two that keeps `peak` inside `limit`."""
+    return 2.0 ** math.floor(math.log2(limit / peak)) if peak else 1.0
+
+
+def refusal(node: Node, problem: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{node.where} cannot be computed in float16, as the chosen chip would: {problem}. "
+        "Leave out --soc, and run this model on a CPU."
+    )

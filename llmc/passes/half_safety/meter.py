@@ -1,0 +1,91 @@
+"""What float16 would have to hold, node by node."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.code_identity import package_identity
+from llmc.compiler.interpreter import Batch
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.ir.ops import attention_scores, visible
+from llmc.passes.activations.measuring import Meter
+
+NORMS = ("rms_norm", "layer_norm")
+
+_EXACT_ENOUGH_SCORE = 32  # below it, float16's steps are under 1/64
+
+
+@dataclass
+class Figures:
+    peak: float = 0.0
+    typical: float = math.inf  # the median token's largest value
+    # Of a norm: the largest value that it squares, and the least mean of those squares.
+    squared_peak: float = 0.0
+    least_mean_square: float = math.inf
+    # Of an attention node: the largest score, masked ones included, and the mean share that rounding moves.
+    score: float = 0.0
+    shift: float = 0.0
+
+
+class HalfMeter(Meter):
+    title = "Measuring ranges for float16"
+    needs_head = True
+
+    def __init__(self, graph: Graph) -> None:
+        self.settings = package_identity("passes/half_safety")
+        self._users = graph.users
+        self._figures: dict[Node, Figures] = defaultdict(Figures)
+        self._waiting: dict[tuple[Node, Node], deque[Tensor]] = defaultdict(deque)
+        self._tokens: dict[Node, int] = defaultdict(int)
+        self._moved: dict[Node, float] = defaultdict(float)
+
+    def __call__(self, node: Node, value: Tensor, batch: Batch) -> None:
+        seen, peaks = self._figures[node], value.flatten(1).abs().amax(1).nan_to_num(math.inf, math.inf)
+        seen.peak, seen.typical = max(seen.peak, float(peaks.max())), min(seen.typical, float(peaks.median()))
+        for user in self._users[node]:
+            if user.op in NORMS:
+                self._norm_input(user, value)
+            elif user.op == "attention" and node in user.inputs[:2]:
+                self._waiting[user, node].append(value)
+        if node.op == "attention":
+            self._attention(node, batch)
+
+    def figures(self, node: Node) -> Any:
+        return astuple(self._figures[node])
+
+    def _norm_input(self, norm: Node, x: Tensor) -> None:
+        seen, x = self._figures[norm], x - x.mean(-1, keepdim=True) if norm.op == "layer_norm" else x
+        seen.squared_peak = max(seen.squared_peak, float(x.abs().max()))
+        seen.least_mean_square = min(seen.least_mean_square, float(x.square().mean(-1).min()))
+
+    def _attention(self, node: Node, batch: Batch) -> None:
+        seen, uncapped = self._figures[node], node.with_attrs(softcap=0.0)
+        values = {item: self._waiting[node, item].popleft() for item in set(node.inputs[:2])}
+        for queries, keys in zip(*(values[item].split(list(batch.lengths)) for item in node.inputs[:2]), strict=True):
+            for query, key in zip(queries.chunk(keys.shape[1], 1), keys.split(1, 1), strict=True):
+                peak = float(attention_scores(uncapped, query, key).abs().max())
+                seen.score = max(seen.score, peak)
+                if peak > _EXACT_ENOUGH_SCORE:
+                    self._moved[node] += _moved_by_rounding(node, query, key) / node.shape[0]
+        self._tokens[node] += sum(batch.lengths)
+        seen.shift = self._moved[node] / self._tokens[node]
+
+
+def _moved_by_rounding(node: Node, query: Tensor, key: Tensor) -> float:
+    """Summed over tokens and heads."""
+    hidden = ~visible(len(query), node.attrs["window"], query.device)
+    both = attention_scores(node, query, key), _rounded(attention_scores(node, _rounded(query), _rounded(key)))
+    exact, rounded = (scores.masked_fill(hidden, -math.inf).softmax(-1) for scores in both)
+    return float((exact - rounded).abs().sum()) / 2
+
+
+def _rounded(x: Tensor) -> Tensor:
+    """To float16's 11 bits, at any size."""
+    mantissa, exponent = torch.frexp(x)
+    return torch.ldexp(mantissa.half().float(), exponent)

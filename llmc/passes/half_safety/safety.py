@@ -1,0 +1,80 @@
+"""The pass: measure, refuse what cannot be helped, and rescale the rest."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+from dataclasses import dataclass, replace
+
+from llmc.compiler.calibration import Calibration
+from llmc.compiler.ir import Graph, Node, Program
+from llmc.compiler.pipeline import Context, Pass
+from llmc.passes.activations.measuring import measure
+from llmc.passes.half_safety.key_bias import centre_key_biases
+from llmc.passes.half_safety.limits import LARGEST_SCORE, refusal
+from llmc.passes.half_safety.meter import Figures, HalfMeter
+from llmc.passes.half_safety.rescaling import Rescaling
+
+log = logging.getLogger("llmc")
+
+# Shares of a query's attention that rounding moves to other keys.
+_NOTABLE_SHIFT, _RUINOUS_SHIFT = 0.03, 0.25
+_RANDOM_WINDOW = 256
+
+
+@dataclass(frozen=True)
+class HalfSafety(Pass):
+    """Keeps every value of the whole model inside float16's range, or refuses with the layer's name.
+
+    h = add(h, linear(x)); norm(h, eps)  ->  h = add(h * c, linear(x * c)); norm(h * d, eps * (c * d)**2)
+
+    The factors are powers of two, chosen from `tokens` calibration tokens, or from random ones where an export has no
+    calibration text. The logits stay the same, and no matrix is touched.
+    """
+
+    tokens: int = 2048
+
+    def run(self, program: Program, context: Context) -> Program:
+        if context.planning:
+            return program
+        graph, centred = centre_key_biases(program.graph)
+        source = "calibration text" if context.load_calibration else "random tokens"
+        if not context.load_calibration:
+            log.warning("With no calibration text, the ranges for float16 are measured on random tokens.")
+            made_up = self._random_tokens(graph, context)
+            context = replace(context, load_calibration=lambda: made_up)
+        measured = measure(graph, context, self.tokens, HalfMeter(graph))
+        figures = {node: Figures(*items) for node, items in measured.items()}
+        for node in graph:
+            _check(node, figures[node])
+        rescaling = Rescaling(graph, figures)
+        context.findings["float16"] = {
+            "measured_on": source,
+            "largest_value": max(item.peak for item in figures.values()),
+            "largest_score": max(item.score for item in figures.values()),
+            "smallest_factor": min(rescaling.factors.values()),
+            "scaled_norms": rescaling.scaled_norms,
+            "self_scaling_norms": rescaling.self_scaling_norms,
+            "centred_keys": centred,
+        }
+        return Program.of(rescaling.result)
+
+    def _random_tokens(self, graph: Graph, context: Context) -> Calibration:
+        tables = [table for node in graph if node.op in ("rope", "position") for table in node.weights.values()]
+        window = min([_RANDOM_WINDOW, *(table.rows for table in tables)])
+        vocabulary, generator = range(graph.find("embedding")[0].weight.rows), random.Random(0)
+        sequences = [generator.choices(vocabulary, k=window) for _ in range(max(1, self.tokens // window))]
+        return Calibration(sequences, context.cache, context.progress)
+
+
+def _check(node: Node, seen: Figures) -> None:
+    if not math.isfinite(seen.peak):
+        raise refusal(node, f"its {node.op} gives NaN or infinity even in float32")
+    if seen.score > LARGEST_SCORE:
+        raise refusal(node, f"its attention scores reach {seen.score:.3g}, and softmax cannot take them scaled down")
+    moved = f"its attention scores reach {seen.score:.3g}, where rounding moves {seen.shift:.0%} of the attention"
+    if seen.shift > _RUINOUS_SHIFT:
+        raise refusal(node, moved)
+    if seen.shift > _NOTABLE_SHIFT:
+        log.warning("%s loses accuracy in float16: %s.", node.where, moved)

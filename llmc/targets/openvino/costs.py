@@ -1,0 +1,25 @@
+"""What OpenVINO's CPU plugin takes to run a stage, fitted to measurements on x86-64 Linux."""
+
+from __future__ import annotations
+
+from llmc.compiler.ir import Stage
+from llmc.units import MIB
+
+PLUGIN_MEMORY = 90 * MIB  # the libraries and their generated kernels, once a process
+
+_FLOAT = 4
+_PER_NODE = 40_000
+
+
+def stage_memory(stage: Stage, float16_factor: float = 3.0) -> int:
+    """A static graph widens float16 weights at load, and a whole model does not."""
+    if stage.role == "embedding":
+        return stage.weight_bytes  # a mapped table, of which a few lookups can touch nearly all
+    # The plugin repacks each matrix, and the pages of the mapped file stay resident beside the copy.
+    weights = sum(weight.nbytes * (float16_factor if weight.bits == 16 else 2.15) for weight in stage.graph.weights)
+    attention = stage.graph.find("attention")
+    heads, widest = max((node.shape[0] for node in attention), default=0), max(node.size for node in stage.graph)
+    largest = max(
+        (shape.tokens * max(widest, heads * (shape.cache + shape.tokens)) for shape in stage.shapes), default=0
+    )
+    return int(weights) + _PER_NODE * len(stage.graph.nodes) + (3 if attention else 1) * _FLOAT * largest

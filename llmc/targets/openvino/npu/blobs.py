@@ -1,0 +1,63 @@
+"""The jobs that compile a stage for a chip."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from llmc.compiler.ir import Program, Stage
+from llmc.compiler.memory import release_memory
+from llmc.shapes import Shape
+from llmc.targets.base import Job, graph_name
+from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
+from llmc.targets.openvino.files import GraphWriter, ir_job
+from llmc.targets.openvino.npu import cost
+from llmc.targets.openvino.npu.compiler import Compiler
+from llmc.targets.openvino.static_graph import static_graph
+from llmc.targets.openvino.storage import WeightsFile
+
+_WEIGHTS = "stage.bin"
+
+
+def npu_graph(stage: Stage, shape: Shape) -> GraphWriter:
+    """Its cache is float16, or the device would convert all of it at every step."""
+    return partial(static_graph, stage, shape, MASKED_IN_FLOAT16, cache_type="f16")
+
+
+def compiled_shapes(stage: Stage) -> tuple[Shape, ...]:
+    """The other graphs stay on the CPU.
+
+    The embedding is a lookup, which the compiler would store as float16. The head's wide form serves scoring only, and
+    would store the head again.
+    """
+    return {"chunk": stage.shapes, "head": (Shape(1, 0),)}.get(stage.role, ())
+
+
+def blob_name(stage: Stage, shape: Shape, chip: str) -> str:
+    return f"{chip}/{graph_name(stage, shape.tokens, shape.cache)}.blob"
+
+
+def blob_job(stage: Stage, chip: str, compiler: Compiler) -> Job:
+    """It writes an IR of the stage alone, so it needs no copy of the bundle's weights, and is cached by itself."""
+    stage = replace(stage, shapes=compiled_shapes(stage))
+    return Job(
+        f"{stage.name} for {chip}",
+        partial(_compile, stage, chip, compiler),
+        makes=tuple(blob_name(stage, shape, chip) for shape in stage.shapes),
+        isolated=True,
+        memory=max(cost.memory(stage, shape) for shape in stage.shapes),
+        size=sum(cost.size(stage, shape) for shape in stage.shapes),
+        work=sum(cost.seconds(stage, shape) for shape in stage.shapes),
+    )
+
+
+def _compile(stage: Stage, chip: str, compiler: Compiler, folder: Path) -> None:
+    shapes = {f"{graph_name(stage, shape.tokens, shape.cache)}.xml": shape for shape in stage.shapes}
+    graphs: Mapping[str, GraphWriter] = {name: npu_graph(stage, shape) for name, shape in shapes.items()}
+    alone = Program((stage,))
+    ir_job(alone, WeightsFile(_WEIGHTS, alone, alone), graphs, {}).run(folder)
+    release_memory()
+    for name, shape in shapes.items():
+        compiler.compile(chip, folder, name, _WEIGHTS, blob_name(stage, shape, chip))

@@ -1,0 +1,60 @@
+"""What choosing one of Intel's NPUs changes in an export."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import Program, Stage
+from llmc.errors import UnsupportedError
+from llmc.inputs.options import ExportOptions
+from llmc.inputs.precision import Precision
+from llmc.shapes import Shape
+from llmc.targets.base import Checking, Job
+from llmc.targets.openvino.npu.blobs import blob_job, blob_name, compiled_shapes
+from llmc.targets.openvino.npu.compiler import Compiler
+
+CHIPS = ("npu3720", "npu4000", "npu5010")
+
+# The compiler would take these too, and compute them in float16 without a word.
+_INSTEAD = {Precision.FP32: Precision.FP16, Precision.A8W4: Precision.A16W4, Precision.A8W8: Precision.A16W8}
+
+
+class Npu:
+    """Making one refuses an export that could not be compiled."""
+
+    def __init__(self, options: ExportOptions, chips: Sequence[str]) -> None:
+        self.chips = chips
+        if nearest := _INSTEAD.get(options.precision):
+            raise UnsupportedError(
+                f"{chips[0]} keeps activations in float16, so it has no precision {options.precision}. "
+                f"Use -p {nearest}, or leave out --soc."
+            )
+        try:
+            self.compiler = Compiler.find(chips[0])
+        except UnsupportedError as error:
+            if not options.dry_run:
+                raise
+            logging.getLogger("llmc").warning("The export itself would be refused: %s", error)
+            self.compiler = Compiler(None, "missing")
+
+    def narrow(self, capabilities: Capabilities) -> Capabilities:
+        """The compiler makes a product of every group, so small groups cost time, size and speed."""
+        groups = {4: (128, 64, 32, None), 8: (None,)}
+        return replace(capabilities, groups=groups, float_bits=(16,), short_groups=False, half_activations=True)
+
+    def blobs(self, stage: Stage, shape: Shape) -> dict[str, str]:
+        return {chip: blob_name(stage, shape, chip) for chip in self.chips if shape in compiled_shapes(stage)}
+
+    def jobs(self, program: Program) -> list[Job]:
+        stages = filter(compiled_shapes, program.stages)
+        return [blob_job(stage, chip, self.compiler) for stage in stages for chip in self.chips]
+
+    def checking(self, usual: Checking) -> Checking:
+        note = (
+            f"The blobs for {', '.join(self.chips)} were only compiled, not run. Their graphs were run in float32, "
+            "by the CPU mode of OpenVINO's NPU plugin."
+        )
+        return replace(usual, device="npu-on-cpu", note=note)

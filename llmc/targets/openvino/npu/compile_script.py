@@ -1,0 +1,34 @@
+"""Runs in the interpreter that has Intel's NPU compiler, where llmc is not installed.
+
+    python - CHIP PROPERTIES_JSON [GRAPH.xml WEIGHTS.bin OUTPUT.blob]
+
+Without files it compiles a one-op model, to show that the compiler is there. Its last line gives the versions.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def main(chip: str, properties: str, *files: str) -> None:
+    modules: dict[str, Any] = sys.modules
+    modules["openvino_telemetry"] = None  # OpenVINO then uses a stub, and sends nothing
+    import openvino
+
+    core = openvino.Core()
+    core.set_property("NPU", {"NPU_COMPILER_TYPE": "PLUGIN"})
+    if files:
+        model = core.read_model(files[0], files[1])
+    else:
+        x = openvino.opset13.parameter([1, 16], openvino.Type.f32)
+        model = openvino.Model([openvino.opset13.relu(x)], [x])
+    compiled = core.compile_model(model, "NPU", {"NPU_PLATFORM": chip, **json.loads(properties)})
+    if files:
+        Path(files[2]).write_bytes(compiled.export_model().getbuffer())
+    major, minor = divmod(core.get_property("NPU", "NPU_COMPILER_VERSION"), 2**16)
+    print(f"\nllmc-npu: {major}.{minor} (OpenVINO {openvino.__version__.partition('-')[0]})", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

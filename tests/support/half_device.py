@@ -1,0 +1,56 @@
+"""Runs a bundle's OpenVINO graphs as a float16 device would: op by op, with every result rounded."""
+
+import numpy as np
+
+import llmc
+from llmc.runtime.engines.base import Port
+from llmc.runtime.engines.openvino import openvino
+
+
+def half_logits(bundle, ids) -> np.ndarray:
+    """Only sums inside one op are wider. The embedding stays on the CPU, as it does beside an NPU."""
+    session = llmc.load(bundle, threads=1, static=True)
+    engine = session.decoder.engine
+    on_cpu, lookups = engine.load, engine.target.stages[0].graphs
+    engine.load = lambda graph, device: (
+        on_cpu(graph, device) if graph in lookups else _HalfGraph(engine._read(graph.file))
+    )
+    with np.errstate(all="ignore"):
+        return session.logits(ids)
+
+
+class _HalfGraph:
+    def __init__(self, model):
+        self._model = model
+        self.inputs = {port.any_name: Port(tuple(port.shape), port.element_type.to_dtype()) for port in model.inputs}
+
+    def run(self, feed):
+        values = {}
+        for op in self._model.get_ordered_ops():
+            inputs = [values[port.get_node().get_instance_id(), port.get_index()] for port in op.input_values()]
+            for index, tensor in enumerate(_evaluate(op, inputs, feed)):
+                if tensor.element_type == openvino.Type.f32:
+                    tensor = openvino.Tensor(np.array(tensor.data.astype(np.float16), np.float32))
+                values[op.get_instance_id(), index] = tensor
+        return {
+            name.removesuffix("_out"): values[port.get_node().get_instance_id(), 0].data.copy()
+            for port in self._model.outputs
+            for name in port.names
+        }
+
+
+def _evaluate(op, inputs, feed):
+    kind = op.get_type_name()
+    if kind == "Parameter":
+        return [openvino.Tensor(feed[op.output(0).any_name].copy())]
+    if kind == "Constant":
+        return [op.get_tensor_view()]
+    if kind == "MatMul":  # OpenVINO's reference takes minutes on a real model
+        return [openvino.Tensor(inputs[0].data @ (inputs[1].data.mT if op.get_transpose_b() else inputs[1].data))]
+    if kind == "MVN":
+        centred = (inputs[0].data - inputs[0].data.mean(-1, keepdims=True)).astype(np.float16)
+        variance = np.square(centred).mean(-1, keepdims=True) + np.float16(op.get_attributes()["eps"])
+        return [openvino.Tensor((centred / np.sqrt(variance)).astype(np.float32))]
+    outputs = [openvino.Tensor(port.get_element_type(), port.get_shape()) for port in op.outputs()]
+    assert op.evaluate(outputs, inputs), f"OpenVINO has no reference for {kind}"
+    return outputs

@@ -1,0 +1,134 @@
+"""The graphs that go to the NPU's compiler, evaluated in float16. No compiler is needed."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+import llmc
+from llmc.errors import UnsupportedError
+from llmc.runtime.engines.openvino import EMULATE_NPU
+from llmc.targets.openvino.npu import Npu
+from llmc.targets.openvino.npu.compiler import Compiler
+from tests.support.half_device import half_logits
+from tests.support.models import reference_logits, tiny_model
+
+IDS = [17, 250, 3, 99, 0, 141, 42, 42, 7, 280, 64, 5, 201, 33, 120, 9, 77, 12, 190]
+LAYER = "model.layers.0."
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch):
+    monkeypatch.setattr(Compiler, "find", lambda chip: Compiler(None, "none"))
+    monkeypatch.setattr(Npu, "jobs", lambda self, program: [])
+    monkeypatch.setattr(Npu, "blobs", lambda self, stage, shape: {})
+
+    def run(model, **options):
+        defaults = {"precision": "FP16", "socs": ["npu4000"], "shapes": "8t32c", "chunks": 2, "verify": False}
+        if options.get("calibration") != "none":
+            defaults |= {"calibration_tokens": 1100, "calibration_window": 32}
+        output = tmp_path / f"bundle{len(list(tmp_path.iterdir()))}"
+        llmc.export(model, output=output, targets=["openvino"], **defaults | options)
+        return output
+
+    return run
+
+
+def altered(folder, change, model_type="llama", **config):
+    file = tiny_model(folder / "model", model_type, **config) / "model.safetensors"
+    weights = load_file(file)
+    change(weights)
+    save_file(weights, file, {"format": "pt"})
+    return file.parent
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def breaks(bundle, expected):
+    try:
+        return error(half_logits(bundle, IDS), expected) > 0.1
+    except llmc.Error as problem:
+        return "not finite" in str(problem)
+
+
+def findings(bundle):
+    return json.loads((bundle / "report.json").read_text())["findings"]["float16"]
+
+
+def huge_residual(weights):
+    weights[LAYER + "mlp.down_proj.weight"] *= 4e4
+
+
+def huge_embedding(weights):
+    weights["model.embed_tokens.weight"] *= 1e5
+
+
+def squares_overflow(weights):
+    weights["transformer.wte.weight"] *= 8
+    weights["transformer.h.0.mlp.c_proj.weight"] *= 1000
+
+
+def one_huge_token(weights):
+    weights["model.embed_tokens.weight"][IDS[0]] *= 1e5
+
+
+def slow_channel_biases(weights):
+    for name in ("q_proj", "k_proj"):
+        weights[f"{LAYER}self_attn.{name}.bias"].view(-1, 16)[:, [7, 15]] = 400
+    weights[LAYER + "self_attn.k_proj.weight"].view(-1, 16, 64)[:, [7, 15]] *= 0.01
+
+
+@pytest.mark.parametrize(
+    ("change", "family", "config", "remedy"),
+    [
+        (huge_residual, "llama", {}, "scaled_norms"),
+        (huge_embedding, "llama", {}, "scaled_norms"),
+        (squares_overflow, "gpt2", {}, "scaled_norms"),
+        (one_huge_token, "llama", {}, "self_scaling_norms"),
+        (slow_channel_biases, "qwen2", {"rope_theta": 1e7}, "centred_keys"),
+    ],
+)
+def test_a_model_that_breaks_in_float16_is_right_once_rescaled(tmp_path, export, change, family, config, remedy):
+    model = altered(tmp_path, change, family, **config)
+    expected, plain, safe = reference_logits(model, IDS), export(model, socs=[]), export(model)
+    assert breaks(plain, expected)
+    assert error(half_logits(safe, IDS), expected) < 0.01
+    assert error(llmc.load(safe, threads=1).logits(IDS), expected) < 0.01
+    assert findings(safe)[remedy]
+
+
+def test_without_calibration_text_random_tokens_find_the_overflow(tmp_path, export, caplog):
+    model = altered(tmp_path, huge_residual)
+    bundle = export(model, precision="A16W8", calibration="none")
+    assert "random tokens" in caplog.text
+    assert findings(bundle)["largest_value"] > 65504
+    assert error(half_logits(bundle, IDS), reference_logits(model, IDS)) < 0.05
+
+
+def test_scores_beyond_any_remedy_are_refused_with_the_layers_name(tmp_path, export):
+    def biases_in_every_channel(weights):
+        for name in ("q_proj", "k_proj"):
+            weights[f"model.layers.1.self_attn.{name}.bias"] += 300
+
+    with pytest.raises(UnsupportedError, match=r"model\.layers\.1\.self_attn.* float16.*scores reach"):
+        export(altered(tmp_path, biases_in_every_channel, "qwen2"))
+
+
+def test_padded_rows_give_no_nan_and_the_check_says_what_it_ran(tmp_path, export):
+    model = tiny_model(tmp_path / "model")
+    bundle = export(model, verify=True)
+    assert error(half_logits(bundle, IDS[:3]), reference_logits(model, IDS[:3])) < 0.01
+    assert "only compiled" in (bundle / "report.json").read_text()
+
+
+@pytest.mark.parametrize(("socs", "warnings"), [([], 1), (["npu4000"], 0)])
+def test_the_runtime_says_when_a_bundle_was_never_checked(tmp_path, export, monkeypatch, caplog, socs, warnings):
+    bundle = export(tiny_model(tmp_path / "model"), socs=socs)
+    monkeypatch.setenv(EMULATE_NPU, "1")
+    with caplog.at_level(logging.WARNING, "llmc"):
+        llmc.load(bundle, device="npu", threads=1).logits(IDS[:3])
+    assert sum("never checked" in message for message in caplog.messages) == warnings
