@@ -57,7 +57,9 @@ def test_the_commands_work_with_the_compilers_imports_blocked(llama, tmp_path):
 def test_the_documented_runtime_install(llama, tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)
     python = tmp_path / "venv/bin/python"
-    subprocess.run([python, "-m", "pip", "install", "-q", "-r", "requirements-runtime.txt"], cwd=ROOT, check=True)
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", "--no-compile", "-r", "requirements-runtime.txt"], cwd=ROOT, check=True
+    )
     subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", "."], cwd=ROOT, check=True)
     for package in ("torch", "transformers"):
         assert subprocess.run([python, "-c", f"import {package}"], capture_output=True).returncode == 1
