@@ -16,6 +16,8 @@ from llmc.units import MIB, format_size
 
 # A chunk is what verification and vendor compilers hold at once, so `auto` keeps it about one large layer's size.
 _AUTO_CHUNK_BYTES = 128 * MIB
+# An engine keeps several copies of a head's logits, which for more tokens than this outweigh the head itself.
+_WIDEST_HEAD = 64
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Chunk(Pass):
     """Cuts the model into the embedding, `count` runs of layers, and the head. The last chunk has the final norm."""
 
     count: int | Literal["auto"] = "auto"
+    auto_layers: int | None = None  # the most that `auto` puts in a chunk, for a compiler that slows with depth
 
     def run(self, program: Program, context: Context) -> Program:
         sections = split_sections(program.graph)
@@ -34,6 +37,8 @@ class Chunk(Pass):
             return next((parts for parts in range(1, layers + 1) if _largest(sections, parts) <= size), None)
 
         parts = (fewest_within(min(limit, _AUTO_CHUNK_BYTES)) or layers) if self.count == "auto" else self.count
+        if self.count == "auto" and self.auto_layers:
+            parts = max(parts, math.ceil(layers / self.auto_layers))
         if _largest(sections, parts) > limit:
             enough = fewest_within(limit)
             raise InputError(
@@ -88,7 +93,7 @@ class AssignCache(Pass):
 class Specialize(Pass):
     """Lists each stage's static shapes, and cuts the position tables to the largest cache.
 
-    The head gets a one-token graph, which is all that generation runs, and with `wide_head` one for the largest step.
+    The head gets a one-token graph, which is all that generation runs, and with `wide_head` one for many tokens.
     """
 
     shapes: tuple[Shape, ...]
@@ -96,10 +101,11 @@ class Specialize(Pass):
 
     def run(self, program: Program, context: Context) -> Program:
         steps = sorted({shape.tokens for shape in self.shapes}, reverse=True)
+        head_step = min(steps[0], _WIDEST_HEAD) if self.wide_head else 1
         by_role = {
             "embedding": [Shape(tokens, 0) for tokens in steps],
             "chunk": self.shapes,
-            "head": [Shape(tokens, 0) for tokens in dict.fromkeys([steps[0] if self.wide_head else 1, 1])],
+            "head": [Shape(tokens, 0) for tokens in dict.fromkeys([head_step, 1])],
         }
 
         def with_shapes(stage: Stage) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from llmc.passes.activations.measuring import Meter, measure
 
 _SHORTEST_HORIZON = 4096  # caches up to this size share one measurement
 _ANGLES = 24
-_NARROWEST = 0.25  # of the median channel's range: a channel that was quiet in calibration may not stay so
+_NARROWEST = 0.5  # of the median channel's range: a channel that was quiet in calibration may not stay so
 
 
 @dataclass(frozen=True)

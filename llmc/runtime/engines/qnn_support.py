@@ -1,0 +1,60 @@
+"""Qualcomm's plugin for ONNX Runtime: the chips, and sessions on the NPU. The compiler's workers use it too."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from llmc.runtime.engines.ort_support import onnxruntime, session_options
+
+PACKAGE = "onnxruntime-qnn"
+
+# Name -> Qualcomm's number for it. All have Hexagon v73 or later: earlier ones lose 25 dB in a 16-bit product.
+CHIPS = {"sm8550": 43, "sm8650": 57, "sm8750": 69, "sm8850": 87, "sc8380xp": 60, "qcs9100": 77}
+
+
+def is_emulated() -> bool:
+    """On x86 Linux, the library that would drive the NPU is Qualcomm's emulator."""
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+@cache
+def npu_device() -> Any:
+    """The plugin's device for the NPU or its emulator, or None."""
+    plugin = import_module("onnxruntime_qnn")
+    if not _plugin_devices(plugin):
+        onnxruntime.register_execution_provider_library(plugin.EP_NAME, plugin.get_library_path())
+    # The plugin lists the emulator as a CPU.
+    wanted = onnxruntime.OrtHardwareDeviceType.CPU if is_emulated() else onnxruntime.OrtHardwareDeviceType.NPU
+    return next((device for device in _plugin_devices(plugin) if device.device.type == wanted), None)
+
+
+def _plugin_devices(plugin: Any) -> list[Any]:
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.EP_NAME]
+
+
+def open_on_npu(path: Path, chip: str | None, threads: int | None, entries: Mapping[str, str]) -> Any:
+    """Loads a compiled graph, or compiles a portable one for `chip`; None is the chip that is present.
+
+    `entries` are ONNX Runtime's `ep.*` session settings. An op that the NPU cannot run is an error.
+    """
+    plugin, options = import_module("onnxruntime_qnn"), session_options(threads)
+    # The graphs are already in the form that the compiler wants.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    for name, value in entries.items():
+        options.add_session_config_entry(f"ep.{name}", value)
+    settings = {
+        "backend_path": plugin.get_qnn_htp_path(),
+        "offload_graph_io_quantization": "0",
+        # Keeps grouped weights in integer kernels. It is exact, as their scales are on the grid that it rounds to.
+        "enable_block_quant_weight_optimization": "1",
+        **({"soc_model": str(CHIPS[chip])} if chip else {}),
+    }
+    options.add_provider_for_devices([npu_device() or _plugin_devices(plugin)[0]], settings)
+    return onnxruntime.InferenceSession(str(path), options, enable_fallback=False)

@@ -1,0 +1,92 @@
+"""Writes integer ops the way ONNX says them: dequantize each input, apply the float op, quantize the result.
+
+Qualcomm's compiler turns each such group back into one integer op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from llmc.compiler.weights import Weight, origin
+from llmc.targets.onnx.builder import OnnxBuilder
+from llmc.targets.qnn.grids import Affine, constant_grid, weight_grid
+from llmc.targets.weight_files import WeightFiles
+
+_OPSET, _IR_VERSION = 23, 11  # the first with RMSNormalization
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    grid: Affine
+    is_float: bool = False
+
+
+class IntegerBuilder:
+    """With `on_host`, results stay floats: that graph never reaches the NPU."""
+
+    def __init__(self, name: str, files: WeightFiles, on_host: bool) -> None:
+        self.onnx = OnnxBuilder(name)
+        self.onnx.model.opset_import[0].version, self.onnx.model.ir_version = _OPSET, _IR_VERSION
+        self.files = files
+        self.on_host = on_host
+        self._filled: dict[tuple[float, int], Value] = {}
+
+    def quantize(self, name: str, grid: Affine) -> Value:
+        if self.on_host:
+            return Value(name, grid, is_float=True)
+        return Value(self.onnx.op("QuantizeLinear", name, *self._parameters(grid)), grid)
+
+    def floats(self, x: Value) -> str:
+        return x.name if x.is_float else self.onnx.op("DequantizeLinear", x.name, *self._parameters(x.grid))
+
+    def op(self, op: str, grid: Affine, *inputs: Value | str, **attrs: Any) -> Value:
+        """An input that is a plain name is passed as it is."""
+        names = [item if isinstance(item, str) else self.floats(item) for item in inputs]
+        return self.quantize(self.onnx.op(op, *names, **attrs), grid)
+
+    def convert(self, x: Value, grid: Affine, output: str = "") -> Value:
+        """Onto another grid, saturating. `output` names the result."""
+        if not output:
+            return self.quantize(self.floats(x), grid)
+        self.onnx.node("QuantizeLinear", [self.floats(x), *self._parameters(grid)], [output])
+        return Value(output, grid)
+
+    def finish(self, x: Value, name: str, shape: Sequence[int]) -> None:
+        """Makes `x` a float output."""
+        x, output = self.reshape(x, *shape), self.onnx.output(name, np.float32, shape)
+        if x.is_float:
+            self.onnx.node("Identity", [x.name], [output])
+        else:
+            self.onnx.node("DequantizeLinear", [x.name, *self._parameters(x.grid)], [output])
+
+    def stored(self, weight: Weight) -> Value:
+        return Value(self.onnx.stored(self.files.regions(weight)[0]), weight_grid(origin(weight)[0]))
+
+    def filled(self, value: float, size: int = 1) -> Value:
+        """Equal integers on different grids must not share a tensor: the compiler gives each tensor one grid."""
+        if (value, size) not in self._filled:
+            name, grid = self.onnx.fresh_name(), constant_grid(value, value)
+            self.onnx.graph.initializer.append(numpy_helper.from_array(grid.integers(np.full(size, value)), name))
+            self._filled[value, size] = Value(name, grid)
+        return self._filled[value, size]
+
+    def times(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.op("Mul", x.grid.times(factor), x, self.filled(factor))
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        return self.op("Reshape", x.grid, x, self.onnx.constant(shape))
+
+    def transpose(self, x: Value, *order: int) -> Value:
+        return self.op("Transpose", x.grid, x, perm=list(order))
+
+    def slice(self, x: Value, axis: int, start: int, stop: int) -> Value:
+        return self.op("Slice", x.grid, x, *(self.onnx.constant([item]) for item in (start, stop, axis)))
+
+    def _parameters(self, grid: Affine) -> tuple[str, str]:
+        return self.onnx.constant(grid.scale, np.float32), self.onnx.constant(grid.zero, grid.dtype)

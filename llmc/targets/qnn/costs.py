@@ -1,0 +1,49 @@
+"""Predicted sizes, memory and time, fitted to chunks of 135M and 3B models under onnxruntime-qnn 2.7."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llmc.compiler.ir import Stage
+from llmc.shapes import Shape
+from llmc.units import KIB, MIB
+
+
+def _scores(stage: Stage, shape: Shape) -> int:
+    """How many attention scores one step computes. The compiler's work grows with them, as it tiles each product."""
+    return sum(node.shape[0] for node in stage.graph.find("attention")) * shape.tokens * (shape.cache + shape.tokens)
+
+
+def graph_bytes(stage: Stage) -> int:
+    zero_points = {node.weight.rows for node in stage.graph.find("linear")}
+    return 1200 + 290 * len(stage.graph.nodes) + sum(zero_points)
+
+
+def binary_bytes(stage: Stage, shapes: Sequence[Shape]) -> int:
+    code = sum(40 * KIB + 900 * len(stage.graph.nodes) + _scores(stage, shape) // 20 for shape in shapes)
+    return int(1.04 * stage.weight_bytes) + code
+
+
+def compiler_memory(stage: Stage, shapes: Sequence[Shape]) -> int:
+    copies = 8.5 + 1.5 * len(shapes)
+    return int(165 * MIB + copies * stage.weight_bytes + sum(9 * _scores(stage, shape) for shape in shapes))
+
+
+def compiler_seconds(stage: Stage, shapes: Sequence[Shape]) -> float:
+    return 1 + sum(6e-8 * stage.elements + 2e-7 * _scores(stage, shape) for shape in shapes)
+
+
+def emulator_memory(stage: Stage) -> int:
+    """The emulator compiles a graph as it loads it. The CPU takes less."""
+    if stage.role == "embedding":
+        return 16 * MIB
+    return int(150 * MIB + 4.6 * stage.weight_bytes + 6 * max(_scores(stage, shape) for shape in stage.shapes))
+
+
+def emulator_seconds(stage: Stage, tokens: int) -> float:
+    """To load every shape and check it: `tokens` in two or more steps of the widest, and a few in each other."""
+    widest, seconds = max(shape.tokens for shape in stage.shapes), compiler_seconds(stage, stage.shapes)
+    for shape in stage.shapes:
+        steps = max(2, -(-tokens // widest)) if shape.tokens == widest else -(-4 // shape.tokens)
+        seconds += steps * (stage.elements * (6e-8 + 1.3e-9 * shape.tokens) + 4.5e-7 * _scores(stage, shape))
+    return seconds

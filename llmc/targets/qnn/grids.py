@@ -1,0 +1,76 @@
+"""The integer grids that activations and small weights lie on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from llmc.compiler.ir import Node
+from llmc.compiler.weights import Weight
+
+# Room for values that calibration did not see. It costs one bit of 16; at 8 bits there is less to spare.
+HEADROOM, CACHE_HEADROOM = 2.0, 1.5
+_TOP = 65535
+
+
+@dataclass(frozen=True)
+class Affine:
+    """value = (integer - zero) * scale"""
+
+    scale: float
+    zero: int
+    dtype: Any = np.uint16
+
+    @classmethod
+    def covering(cls, low: float, high: float) -> Affine:
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = (high - low or 1.0) / _TOP
+        return cls(scale, round(-low / scale))
+
+    @property
+    def low(self) -> float:
+        return -self.zero * self.scale
+
+    @property
+    def high(self) -> float:
+        return (int(np.iinfo(self.dtype).max) - self.zero) * self.scale
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def times(self, factor: float) -> Affine:
+        return Affine.covering(*sorted((self.low * factor, self.high * factor)))
+
+    def integers(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(np.rint(values / self.scale) + self.zero, 0, np.iinfo(self.dtype).max).astype(self.dtype)
+
+
+# The NPU fixes these: for sigmoid and softmax, and for tanh.
+PROBABILITY, SIGNED_UNIT = Affine(2.0**-16, 0), Affine(2.0**-15, 2**15)
+
+
+def activation_grid(node: Node) -> Affine:
+    assert node.range
+    return Affine.covering(HEADROOM * node.range.low, HEADROOM * node.range.high)
+
+
+def cache_grid(node: Node) -> Affine:
+    """The NPU takes the second operand of a product of activations in 8 bits, so keys and values are kept that way."""
+    assert node.range
+    return Affine(CACHE_HEADROOM * (max(-node.range.low, node.range.high) or 1.0) / 127, 128, np.uint8)
+
+
+def constant_grid(low: float, high: float) -> Affine:
+    """Its scale is a power of two, so that 1, and factors that are powers of two, stay exact."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = 2.0 ** math.ceil(math.log2((high - low or 1.0) / (_TOP - 1)))
+    return Affine(scale, math.ceil(-low / scale))
+
+
+def weight_grid(weight: Weight) -> Affine:
+    extremes = [float(edge) for start, stop in weight.tiles() for edge in weight.read_rows(start, stop).aminmax()]
+    return constant_grid(min(extremes), max(extremes))
