@@ -69,6 +69,7 @@ def _join_shapes(args: list[str]) -> list[str]:
     metavar="NAME",
     help="rtn (no data), gptq (calibrated) or nncf (OpenVINO only). [default: gptq for 4 bits, else rtn]",
 )
+@click.option("--weight-format", metavar="NAME", help="int4, or nf4 with --method nncf. [default: int4]")
 @click.option("--group-size", metavar="N|channel", help="Weights per scale. [default: what the targets run best]")
 @click.option(
     "--override",

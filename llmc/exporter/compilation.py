@@ -15,6 +15,7 @@ from llmc.passes.fuse import Fuse
 from llmc.passes.quantize import Formats, Quantize, WeightRule
 from llmc.passes.rotate import Rotate
 from llmc.targets.base import Build, Target
+from llmc.targets.openvino.compression import NncfQuantize
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
     formats = Formats(options.precision.weight_bits, options.group_size, rules)
     calibrated = options.resolved_method == "gptq"
     rotate = calibrated if options.rotate is None else options.rotate
-    return [Fuse(), *([Rotate()] if rotate else []), Quantize(formats, calibrated, spare_bytes)]
+    quantize = Quantize(formats, calibrated, spare_bytes)
+    if options.resolved_method == "nncf":
+        quantize = NncfQuantize(formats, normal_float=options.weight_format == "nf4")
+    return [Fuse(), *([Rotate()] if rotate else []), quantize]
 
 
 def compile_program(

@@ -12,6 +12,7 @@ from llmc.exporter.jobs import jobs_memory
 from llmc.exporter.plan import MemoryPlan
 from llmc.inputs.options import ExportOptions
 from llmc.passes.quantize.cost import fitting_bytes, sensitivity_bytes
+from llmc.targets.openvino.compression import nncf_bytes
 from llmc.units import MIB
 from llmc.verification.memory import verification_memory
 
@@ -32,6 +33,8 @@ def plan_memory(
         working = observation_bytes(graph)
         if options.resolved_method == "gptq":
             working = max(working, fitting_bytes(graph))
+        if options.resolved_method == "nncf":
+            working = nncf_bytes(graph)
         if mixes_precision:
             working = max(working, sensitivity_bytes(graph))
         activations = activation_bytes(graph, calibration_tokens)

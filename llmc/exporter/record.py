@@ -68,6 +68,7 @@ def _resolved_recipe(
         "targets": list(options.targets),
         "precision": str(options.precision),
         "method": options.resolved_method,
+        "weight_format": options.weight_format,
         "group_size": options.group_size or next((size for size, _ in sizes.most_common(1)), None),
         "rotate": prepared.context.findings.get("rotation", {}).get("residual", False),
         "max_size": options.max_size,

@@ -33,6 +33,7 @@ class ExportOptions(BaseModel):
     targets: tuple[str, ...] = ("onnx",)
     precision: Precision = Precision.A16W4
     method: str | None = None
+    weight_format: str = "int4"
     group_size: GroupSize | None = None
     calibration: str = "general"
     calibration_tokens: int | None = None
@@ -83,8 +84,16 @@ class ExportOptions(BaseModel):
                 f"Method {self.method} quantizes weights, but precision {self.precision} keeps them as floats. "
                 "Leave the method out, or choose a precision such as A16W4."
             )
-        if self.method == "gptq" and self.calibration == "none":
-            raise ValueError("Method gptq needs calibration data. Name some with --calibration, or use --method rtn.")
+        if self.method in ("gptq", "nncf") and self.calibration == "none":
+            raise ValueError(
+                f"Method {self.method} needs calibration data. Name some with --calibration, or use --method rtn."
+            )
+        if self.weight_format == "nf4" and (self.method != "nncf" or self.precision != Precision.A16W4):
+            raise ValueError("NF4 weights come from NNCF, and take 16-bit activations. Add --method nncf -p A16W4.")
+        if self.weight_format == "nf4" and self.socs and (self.group_size != "channel" or "npu3720" in self.socs):
+            raise ValueError(
+                "Intel's NPUs take NF4 only with --group-size channel, from npu4000 on. Use int4 or those."
+            )
         if self.method == "nncf" and (others := [name for name in self.targets if not name.startswith("openvino")]):
             raise ValueError(
                 f"Method nncf works for OpenVINO only, not for {', '.join(others)}. "
@@ -119,6 +128,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "targets": values.targets,
     "precision": lambda value: Precision.parse(values.text(value)),
     "method": lambda value: values.choice(value, METHODS),
+    "weight_format": lambda value: values.choice(value, ("int4", "nf4")),
     "group_size": values.group_size,
     "calibration": _calibration,
     "calibration_tokens": values.count,

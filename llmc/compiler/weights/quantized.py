@@ -16,6 +16,14 @@ from llmc.errors import UnsupportedError
 
 _SMALLEST_SCALE = 2.0**-14  # the smallest normal float16
 
+# The NormalFloat-4 format of Dettmers et al., "QLoRA" (2023).
+NF4_LEVELS = torch.tensor(
+    [
+        *(-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0),
+    ]
+)
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -26,6 +34,7 @@ class Grid:
     signed_scales: bool = True  # a negative scale puts a group's largest value on the grid's longer side
     bfloat16_scales: bool = False  # exact in bfloat16 as well
     stepped_scales: bool = False  # a row's scales are whole sixteenths of its largest: see `stepped`
+    normal_float: bool = False  # NF4: an integer plus 8 is an index into NF4_LEVELS. Only NNCF rounds to it.
 
     @property
     def lowest(self) -> int:
@@ -81,7 +90,7 @@ class Grid:
         return (groups / scales[..., None]).round_().clamp_(self.lowest, self.highest)
 
     def __str__(self) -> str:
-        return f"i{self.bits}" + (f"g{self.group_size}" if self.group_size else "")
+        return f"{'nf' if self.normal_float else 'i'}{self.bits}" + (f"g{self.group_size}" if self.group_size else "")
 
 
 class QuantizedTile(NamedTuple):
@@ -103,7 +112,8 @@ class QuantizedWeight(Weight):
 
     def read_rows(self, start: int, stop: int) -> Tensor:
         integers, scales = self.read_quantized(start, stop)
-        values = self.grid.grouped(integers).float().mul_(scales[..., None])
+        levels = NF4_LEVELS[integers.int() + 8] if self.grid.normal_float else integers.float()
+        values = self.grid.grouped(levels).mul_(scales[..., None])
         return values.flatten(1)[:, : self.shape[1]].contiguous()
 
     @property

@@ -35,10 +35,11 @@ def device_properties(precision: Precision, program: Program) -> dict[str, dict[
     }
 
 
-def computes(precision: Precision) -> str:
+def computes(precision: Precision, weight_format: str = "int4") -> str:
     if precision == Precision.FP32:
         return "float32"
     weights = f"int{precision.weight_bits}" if precision.quantized else "float16"
+    weights = weights.replace("int4", weight_format)
     if precision.activation_bits != 8:
         return f"{weights} weights; float32 arithmetic on a CPU, and float16 on a GPU or NPU"
     return (

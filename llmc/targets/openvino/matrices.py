@@ -45,6 +45,7 @@ def _matrix(lowering: Lowering, weight: Weight) -> Value:
     builder, (integers, scales) = lowering.builder, lowering.files.regions(weight)
     columns, groups = stored_columns(weight), scales.shape[1]
     leading = (weight.rows, groups) if groups > 1 else (weight.rows,)
-    values = builder.convert(builder.stored(integers, (*leading, columns // groups), f"i{weight.bits}"), "f16")
+    element_type = "nf4" if weight.grid.normal_float else f"i{weight.bits}"
+    values = builder.convert(builder.stored(integers, (*leading, columns // groups), element_type), "f16")
     values = builder.op("Multiply", values, builder.stored(scales, (*leading, 1)))
     return builder.convert(builder.reshape(values, weight.rows, columns) if groups > 1 else values, "f32")

@@ -55,4 +55,5 @@ def _encode(weight: Weight, start: int, stop: int) -> Sequence[np.ndarray]:
     integers, scales = weight.read_quantized(start, stop)
     if padding := stored_columns(weight) - weight.shape[1]:
         integers = torch.nn.functional.pad(integers, (0, padding))
-    return [pack_nibbles(integers) if weight.bits == 4 else integers.numpy(), scales.half().numpy()]
+    offset = 8 if weight.grid.normal_float else 0
+    return [pack_nibbles(integers, offset) if weight.bits == 4 else integers.numpy(), scales.half().numpy()]

@@ -66,7 +66,7 @@ class OpenVinoTarget(Target):
         properties = arithmetic.device_properties(precision, program) | {"npu": npu.PROPERTIES}
         settings = {"weights": self.path(WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
         settings |= {"off_npu": off_npu, "float16_checked": bool(self._npu)}
-        computes = arithmetic.computes(precision)
+        computes = arithmetic.computes(precision, self.options.weight_format)
         entry = TargetEntry("openvino", computes, "returned", stages, self.path(FLEXIBLE_FILE), settings)
         files = WeightsFile(WEIGHTS_FILE, merged, program)
         written = ir_job(program, files, graphs, arithmetic.runtime_options(precision, program))

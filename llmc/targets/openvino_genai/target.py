@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from llmc.compiler.capabilities import Capabilities
-from llmc.compiler.ir import Program
+from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.structure import crop_positions
 from llmc.errors import UnsupportedError
@@ -17,12 +18,17 @@ from llmc.passes.staging import AssignCache
 from llmc.runtime.manifest import TargetEntry
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Target
-from llmc.targets.openvino import arithmetic
+from llmc.targets.openvino import arithmetic, costs
 from llmc.targets.openvino.files import ir_job
 from llmc.targets.openvino.stateful_graph import pageable
 from llmc.targets.openvino.storage import WeightsFile
 from llmc.targets.openvino_genai.graph import pipeline_graph
-from llmc.targets.openvino_genai.text_models import warn_of_differences, write_generation_config, write_tokenizer
+from llmc.targets.openvino_genai.text_models import (
+    conversion_memory,
+    warn_of_differences,
+    write_generation_config,
+    write_tokenizer,
+)
 
 log = logging.getLogger("llmc")
 
@@ -49,16 +55,22 @@ class OpenVinoGenAiTarget(Target):
     def passes(self) -> list[Pass]:
         return [AssignCache()]
 
+    def engine_memory(self, stage: Stage) -> int:
+        """The model is only ever loaded whole, so the plugin is counted with its layers alone."""
+        return costs.stage_memory(stage, float16_factor=2.15) + (costs.PLUGIN_MEMORY if stage.role == "chunk" else 0)
+
     def build(self, program: Program) -> Build:
         precision = self.options.precision
         program = program.rewrite(crop_positions(self.context))
         properties = arithmetic.device_properties(precision, program)
         settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
-        entry = TargetEntry("openvino", arithmetic.computes(precision), "state", [], self.path(_MODEL_FILE), settings)
+        computes = arithmetic.computes(precision, self.options.weight_format)
+        entry = TargetEntry("openvino", computes, "state", [], self.path(_MODEL_FILE), settings)
         graphs = {_MODEL_FILE: partial(pipeline_graph, program)}
         files = WeightsFile(_WEIGHTS_FILE, program, program)
         job = ir_job(program, files, graphs, arithmetic.runtime_options(precision, program))
-        return Build(entry, [job])
+        finishing = conversion_memory(program.graph.output.size)
+        return Build(entry, [replace(job, memory=max(job.memory, finishing))])
 
     def finish(self, bundle: Path) -> None:
         folder = bundle / self.name
