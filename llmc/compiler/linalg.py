@@ -9,12 +9,25 @@ _WORTH_DISPATCH = 2**24
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`"""
+    """`x @ weight.T`, in float32 unless the weight went through `for_rough_products`."""
     if x.requires_grad:
         return _FrozenLinear.apply(x, weight)
+    if weight.dtype == torch.bfloat16:
+        return (x.bfloat16() @ weight.T).float()
     if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) >= _WORTH_DISPATCH:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return x @ weight.T
+
+
+def rough_dtype(device: torch.device | str) -> torch.dtype:
+    """bfloat16 where the processor has instructions for it, which more than double the speed."""
+    native = _ONEDNN and torch.device(device).type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def for_rough_products(matrix: Tensor) -> Tensor:
+    """For products in which an error of 0.3% is lost under that of 4-bit rounding."""
+    return matrix.to(rough_dtype(matrix.device), memory_format=torch.contiguous_format).contiguous()
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

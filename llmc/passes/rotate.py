@@ -23,7 +23,7 @@ class Rotate(Pass):
 
     linear(rms_norm(x, g), W)  ->  linear(rms_norm(x R), W diag(g) R)
 
-    A tied head stays tied: one width-by-width matrix after the final norm takes the place of its weight.
+    The final norm's weight becomes one width-by-width matrix of its own, so that a tied head stays tied.
     """
 
     def run(self, program: Program, context: Context) -> Program:
@@ -154,8 +154,9 @@ def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:
     def rotate(original: Node, node: Node) -> Node:
         source = _scaled_operand(original) or next(iter(original.inputs), None)
         if original.op == "linear" and source in gains:
-            if original is head and node.weight in tables:
-                return _tied_head(node, tables[node.weight], gains[source])
+            if original is head:
+                table = tables.get(node.weight) or MappedWeight(_reading, node.weight)
+                return _after_gain(node.with_weights(weight=table), gains[source])
             node = node.with_weights(weight=MappedWeight(_reading, node.weight, whole=gains[source]))
         elif original.op == "rms_norm" and source in stream:
             gains[original] = tuple(node.weights.values())
@@ -169,9 +170,9 @@ def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:
     return graph.rebuild(rotate)
 
 
-def _tied_head(head: Node, table: Weight, gain: tuple[Weight, ...]) -> Node:
+def _after_gain(head: Node, gain: tuple[Weight, ...]) -> Node:
     x = head.inputs[0]
     if gain:
         matrix = ComputedWeight(_gain_between_rotations, *gain, shape=(x.size, x.size))
         x = Node("linear", (x,), weights={"weight": matrix}, module=f"{x.module}.rotated_gain".lstrip("."))
-    return head.replace(inputs=(x,)).with_weights(weight=table)
+    return head.replace(inputs=(x,))

@@ -12,6 +12,7 @@ from torch import Tensor
 from llmc.compiler.calibration.store import Store
 from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.linalg import for_rough_products
 from llmc.compiler.weights import Weight
 
 BatchObserver = Callable[[Node, Tensor, Batch], Tensor | None]
@@ -40,6 +41,7 @@ class Stream:
         self.lengths = lengths  # of each batch's sequences
         self.device = device
         self.substitutes = {} if substitutes is None else substitutes
+        self.rough = False  # allows bfloat16 matrix products
         self.values: dict[Node, Store] = {}
         self._spill_folder = spill_folder
         self._computed: set[Node] = set()
@@ -67,10 +69,12 @@ class Stream:
         ]
         fresh = {node: Store(self._spill_folder) for node in live if node not in self.values}
         read = {item for node in needed for item in node.inputs} & self.values.keys()
-        matrices = dict.fromkeys(
-            weight for node in needed if node.op != "embedding" for weight in node.weights.values()
-        )
-        held = {weight: self.substitutes.get(weight, weight).read().to(self.device) for weight in matrices}
+        held = {
+            weight: self._load(weight, as_matrix=node.op == "linear" and role == "weight")
+            for node in needed
+            if node.op != "embedding"
+            for role, weight in node.weights.items()
+        }
         with torch.no_grad():
             for index, lengths in enumerate(self.lengths):
                 batch = Batch(lengths, held, self.device, substitutes=self.substitutes)
@@ -79,6 +83,10 @@ class Stream:
                 for store, value in zip(fresh.values(), evaluate(list(fresh), known, batch, observer), strict=True):
                     store.append(value)
         self.values = {node: fresh[node] if node in fresh else self.values[node] for node in live}
+
+    def _load(self, weight: Weight, as_matrix: bool) -> Tensor:
+        values = self.substitutes.get(weight, weight).read().to(self.device)
+        return for_rough_products(values) if self.rough and as_matrix else values
 
 
 def _observe(observe: BatchObserver, batch: Batch, node: Node, value: Tensor) -> Tensor | None:

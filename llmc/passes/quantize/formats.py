@@ -81,7 +81,8 @@ def choose_format(node: Node, bits: int, group_size: GroupSize, capabilities: Ca
             "Choose another precision, or export for them one at a time."
         )
     if group_size is None:
-        grouped = [size for size in sizes if size and columns % size == 0]
+        smallest = node.weight.size / capabilities.most_scales if capabilities.most_scales else 0
+        grouped = [size for size in sizes if size and columns % size == 0 and size >= smallest]
         # At 4 bits a short last group costs far less accuracy than one scale for the whole row.
         if sizes[0] is None or (not grouped and not capabilities.short_groups and None in sizes):
             size = None

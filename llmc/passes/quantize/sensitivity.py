@@ -21,6 +21,7 @@ from llmc.compiler.calibration.store import Store
 from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch, evaluate, nodes_needed, run_graph
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.linalg import for_rough_products
 from llmc.compiler.memory import release_memory
 from llmc.compiler.structure import crop_positions, section_ends, slice_head
 from llmc.compiler.weights import Grid, Weight
@@ -61,6 +62,7 @@ def _measure(
     with calibration.progress.task("Weighing matrices", 5 * len(ends)) as advance:
         boundaries: dict[Node, Store] = {}
         with calibration.stream(graph) as stream:
+            stream.rough = True
             for end in ends:
                 stream.advance(end)
                 boundaries[end] = _stored(stream.read(end), scratch)
@@ -128,6 +130,7 @@ class _Layer:
     ) -> Iterator[Tensor]:
         nodes = nodes_needed([self.end], [self.start])
         held = {weight: weight.read().to(device) for node in nodes for weight in node.weights.values()}
+        held |= {node.weight: for_rough_products(held[node.weight]) for node in self.by_row}
         for stored, gradient, sequences in zip(entering, gradients, lengths, strict=True):
             x = stored.to(device).requires_grad_()
             self._watch(self.start, x)

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from llmc.compiler.calibration import Stream
 from llmc.compiler.ir import Node
-from llmc.compiler.linalg import linear
+from llmc.compiler.linalg import for_rough_products, linear
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.errors import UnsupportedError
-from llmc.passes.quantize.gptq.hessian import KNOBS, Hessian, blocks
+from llmc.passes.quantize.gptq.hessian import Hessian, blocks
 from llmc.passes.quantize.gptq.solver import quantize_rows
 
 ROWS_AT_ONCE = 2**23  # elements
 
 
-def residual_of(node: Node, stream: Stream) -> Node | None:
+def _residual_of(node: Node, stream: Stream) -> Node | None:
     """The value that the node's output is added to, if that is all that happens to it."""
     users = stream.graph.users[node]
     if len(users) != 1 or users[0].op != "add" or len(node.shape) != 1:
@@ -35,7 +35,7 @@ def fit_group(
     """Both streams must be at the nodes' input. Writes each node's weight to its file."""
     source, device = nodes[0].inputs[0], exact.device
     width = source.shape[-1]
-    residual = residual_of(nodes[0], exact) if len(nodes) == 1 else None
+    residual = _residual_of(nodes[0], exact) if len(nodes) == 1 else None
     hessian = Hessian(width, device)
     if residual is None:
         # Error in the input, against the input: one matrix serves every node of the group.
@@ -48,13 +48,14 @@ def fit_group(
         # A node that writes to the residual stream can also cancel the error that the stream has already.
         matrix = nodes[0].weight.read().to(device)
         drift = torch.zeros(width, len(matrix), device=device)
+        rough = for_rough_products(matrix)
         values = [stream.read(node) for node in (source, residual) for stream in (exact, rounded)]
         for wanted, given, wanted_sum, given_sum in zip(*values, strict=True):
-            miss = linear(wanted - given, matrix).add_(wanted_sum - given_sum, alpha=KNOBS["resid"])
-            weights = _token_weights(wanted, wanted_sum)
-            channels = (given * weights).T.contiguous()
+            miss = linear(wanted - given, rough).add_(wanted_sum - given_sum)
+            channels = given.T.contiguous()
             hessian.add(channels)
-            _accumulate(drift, channels, miss.mul_(weights))
+            _accumulate(drift, channels, miss)
+        del rough
     if not hessian.matrix.diagonal().isfinite().all():
         raise UnsupportedError(
             f"The input of {nodes[0].where} overflows in calibration. Check the checkpoint, or use --method rtn."
@@ -69,7 +70,7 @@ def fit_group(
         for start, stop in node.weight.tiles(step):
             rows = node.weight.read_rows(start, stop).to(device) if whole is None else whole[start:stop]
             pull = linear(drift, rows) if residual is None else drift[:, start:stop]
-            tile, _ = quantize_rows(rows, pull, factor, grids[node])
+            tile = quantize_rows(rows, pull, factor, grids[node])
             if not tile.scales.isfinite().all():
                 raise UnsupportedError(f"{node.where} holds values too large for 16-bit scales. Export with -p FP32.")
             yield tile
@@ -79,14 +80,6 @@ def fit_group(
 
 
 def _accumulate(total: Tensor, channels: Tensor, errors: Tensor) -> None:
-    errors = errors.T.contiguous()
+    errors = for_rough_products(errors).T
     for rows in blocks(len(channels), 2048):
         total[rows] += linear(channels[rows], errors)
-
-
-def _token_weights(x: Tensor, residual: Tensor) -> Tensor:
-    """The next norm divides an error by the stream's size, and a few tokens' streams are a thousand times the rest."""
-    size = residual.square().mean(1, keepdim=True)
-    energy = x.square().mean(1, keepdim=True)
-    relative = torch.maximum(size / size.median().clamp(min=1e-20), energy / (30 * energy.median().clamp(min=1e-20)))
-    return relative.clamp(min=0.1).pow(-0.5 * KNOBS["weigh"])

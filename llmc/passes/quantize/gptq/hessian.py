@@ -8,7 +8,7 @@ from torch import Tensor
 from llmc.compiler.linalg import linear, matmul
 
 _BLOCK = 256
-KNOBS = dict(damp=0.01, few=0.05, fit=1.0, weigh=1.0, resid=1.0, imp="d", clip=100.0)
+_DAMPING, _DAMPING_PER_CHANNEL_OVER_TOKEN = 0.03, 2.0  # shares of a typical channel's energy
 
 
 def blocks(size: int, block: int = _BLOCK) -> list[slice]:
@@ -35,8 +35,9 @@ class Hessian:
         diagonal = matrix.diagonal().clone()
         order = diagonal.argsort(stable=True)
         # A few channels can be a million times the rest, and must not set the damping for all.
-        typical = float(diagonal.clamp(max=KNOBS["clip"] * float(diagonal.median())).mean() or diagonal.mean()) or 1.0
-        damping = (KNOBS["damp"] + KNOBS["few"] * width / self.tokens) * typical + 1e-5 * diagonal[order]
+        typical = float(diagonal.clamp(max=100 * float(diagonal.median())).mean() or diagonal.mean()) or 1.0
+        share = _DAMPING + _DAMPING_PER_CHANNEL_OVER_TOKEN * width / self.tokens
+        damping = share * typical + 1e-5 * diagonal[order]
         for rows in blocks(width):
             matrix[rows, rows.stop :] = matrix[rows.stop :, rows].T
         _permute(matrix, order)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from llmc.compiler.linalg import matmul
 from llmc.compiler.weights import Grid, QuantizedTile
-from llmc.passes.quantize.gptq.hessian import KNOBS, Factor, blocks
+from llmc.passes.quantize.gptq.hessian import Factor, blocks
 
+_FITTED_SHARE = 0.5  # of the least-squares step: all of it fits the calibration text, and other text worse
 _FEEDBACK_BLOCK = 96
 _SEARCHED_AT_ONCE = 2**17  # elements: the search makes many passes, so it stays inside the processor's cache
 
@@ -34,20 +35,18 @@ def search_scales(rows: Tensor, grid: Grid, importance: Tensor) -> Tensor:
     return grid.stepped(torch.cat(found))
 
 
-def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> tuple[QuantizedTile, float]:
-    """GPTQ with static groups, most active channel first. Also gives the summed squared error of the outputs.
+def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> QuantizedTile:
+    """GPTQ with static groups, most active channel first.
 
-    `pull` [width, rows] is the correlation of each input with the error that the outputs would have before any rounding.
+    `pull` [width, rows] is the correlation of each input with the error that earlier rounding leaves in the outputs.
     The rows first move by least squares to cancel that.
     """
     order, inverse = factor.order, factor.order.argsort()
-    ideal = factor.solve_(pull[order]).mul_(KNOBS["fit"]).add_(rows.T[order])
-    importance = factor.residual_variances if KNOBS["imp"] == "d" else factor.lower.square().sum(1)[inverse]
-    scales = search_scales(ideal[inverse].T.contiguous(), grid, importance)
+    ideal = factor.solve_(pull[order]).mul_(_FITTED_SHARE).add_(rows.T[order])
+    scales = search_scales(ideal[inverse].T.contiguous(), grid, factor.residual_variances)
     steps = scales.T.contiguous()
     group_of = order // (grid.group_size or len(order))
     integers = torch.empty(ideal.shape, dtype=torch.int8, device=ideal.device)
-    loss = 0.0
     # `ideal` turns into the rounding errors from its end up, and each channel makes up for those of the later ones.
     for part in reversed(blocks(len(ideal), _FEEDBACK_BLOCK)):
         pivots = factor.lower.diagonal()[part]
@@ -60,5 +59,4 @@ def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> tup
             level = torch.div(value, step[index], out=rounded[index]).round_().clamp_(grid.lowest, grid.highest)
             errors[index].addcmul_(level, step[index], value=-1)
         integers[part] = rounded
-        loss += float(wanted.addcmul_(rounded, step, value=-1).square_().sum(1) @ pivots.square())
-    return QuantizedTile(integers[inverse].T.contiguous().cpu(), scales.cpu()), loss
+    return QuantizedTile(integers[inverse].T.contiguous().cpu(), scales.cpu())

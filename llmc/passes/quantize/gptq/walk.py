@@ -15,13 +15,13 @@ from llmc.compiler.calibration import Calibration, Stream, linear_groups
 from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import nodes_needed
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.linalg import rough_dtype
 from llmc.compiler.memory import release_memory
 from llmc.compiler.structure import crop_positions, head_of, section_ends
 from llmc.compiler.weights import Grid, Weight
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.passes.quantize.formats import Format, matrix_users
 from llmc.passes.quantize.gptq.fitting import fit_group
-from llmc.passes.quantize.gptq.hessian import KNOBS
 from llmc.passes.quantize.rounding import rounded, with_matrices
 
 _LAYERS, _ACTIVATIONS = "calibrated-layer", "activations"
@@ -65,7 +65,10 @@ def _blocks(graph: Graph, formats: Mapping[Weight, Format], calibration: Calibra
     grids = calibrated_nodes(graph, formats)
     stored, crop = rounded(formats), crop_positions(calibration.window)
     key = digest(
-        KNOBS, calibration.key, package_identity("compiler/calibration", "passes/quantize/gptq"), torch.__version__
+        calibration.key,
+        str(rough_dtype(calibration.device)),
+        package_identity("compiler/calibration", "passes/quantize/gptq"),
+        torch.__version__,
     )
     head = head_of(graph)
     start, blocks = graph.input, []
@@ -91,6 +94,7 @@ def calibrate(
             missing.append(block)
     if missing:
         with calibration.stream(graph) as exact, calibration.stream(graph, weights) as quantized:
+            exact.rough = quantized.rough = True
             _Walk(calibration, weights, exact, quantized).run(blocks, missing)
     layers = (block for block in blocks if block.end.layer is not None)
     return weights, {
@@ -127,14 +131,15 @@ class _Walk:
 
     def _cross(self, block: Block, folder: Path | None) -> None:
         """Takes both streams through the block, calibrating it into `folder` if there is one."""
+        ahead = set(nodes_needed([block.end], self.exact.values))
         for group in linear_groups(self.exact.graph):
-            if nodes := [node for node in group if node in block.grids]:
-                self._advance(nodes[0].inputs[0])
-                if folder:
-                    fit_group(nodes, block.grids, block.files(folder), self.exact, self.quantized)
-                    saved = block.weights(folder)
-                    self.weights.update({node.weight: saved[node.weight] for node in nodes})
-                    release_memory()
+            if not ahead.isdisjoint(group):
+                self._advance(group[0].inputs[0])
+            if folder and (nodes := [node for node in group if node in block.grids]):
+                fit_group(nodes, block.grids, block.files(folder), self.exact, self.quantized)
+                saved = block.weights(folder)
+                self.weights.update({node.weight: saved[node.weight] for node in nodes})
+                release_memory()
         if block.end.layer is not None:
             self._advance(block.end)
             if folder:
@@ -158,8 +163,10 @@ class _Walk:
 
     def _restore(self, block: Block) -> bool:
         folder = self.calibration.cache.get(_ACTIVATIONS, block.key)
-        for name, stream in (("exact", self.exact), ("quantized", self.quantized)) if folder else ():
-            with (folder / name).open("rb") as file:  # type: ignore[operator]
+        if folder is None:
+            return False
+        for name, stream in (("exact", self.exact), ("quantized", self.quantized)):
+            with (folder / name).open("rb") as file:
                 arrays = (np.fromfile(file, np.float32, sum(lengths) * block.end.size) for lengths in stream.lengths)
                 stream.start_at(block.end, (torch.tensor(array).reshape(-1, block.end.size) for array in arrays))
-        return folder is not None
+        return True
