@@ -12,22 +12,22 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.ir import Node
-from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol
+from llmc.compiler.trace import attention, layout
+from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, means
 from llmc.compiler.weights import TransposedWeight, Weight, slice_rows
-from llmc.errors import UnsupportedError
 
-
-class PositionLimitError(UnsupportedError):
-    """The trace asked for more positions than a learned table has."""
+_STEP_GAIN = 2.0**14  # float16 holds it
 
 
 def _is_activation(value: Any) -> bool:
-    return isinstance(value, Symbol) and isinstance(value.meaning, Activation)
+    return means(value, Activation)
 
 
 def binary(op: str, recorder: Recorder, a: Any, b: Any, alpha: float = 1, rounding_mode: str | None = None) -> Symbol:
     if rounding_mode:
         raise recorder.refusal("divides with rounding")
+    if op in ("add", "sub") and all(getattr(operand, "dtype", None) == torch.bool for operand in (a, b)):
+        raise recorder.refusal("adds truth values")
     if alpha != 1:
         b = b * alpha
     shape = np.broadcast_shapes(*(tuple(getattr(operand, "shape", ())) for operand in (a, b)))
@@ -37,11 +37,15 @@ def binary(op: str, recorder: Recorder, a: Any, b: Any, alpha: float = 1, roundi
     axis = token_axes.pop()
     kept = [index for index, size in enumerate(shape) if size != 1 and index != axis]
     node = recorder.node(op, *(_operand(recorder, operand, len(shape), axis, kept) for operand in (a, b)))
-    return recorder.symbol(node, shape, axis)
+    sizes = dict(zip(kept, node.shape, strict=False))
+    result = recorder.symbol(node, [sizes.get(index, size) for index, size in enumerate(shape)], axis)
+    return layout.expand(recorder, result, shape) if result.shape != shape else result  # an expanded weight's doing
 
 
 def _operand(recorder: Recorder, value: Any, rank: int, axis: int, kept: Sequence[int]) -> Node:
     """Anything but an activation is a constant, or, if it varies along the token axis, a table by position."""
+    while means(value, Parameter) and value.meaning.unexpanded is not None:
+        value = value.meaning.unexpanded
     own = tuple(getattr(value, "shape", ()))
     aligned = (1,) * (rank - len(own)) + own
     shape = tuple(aligned[index] for index in kept) or (1,)
@@ -128,45 +132,90 @@ def linear(recorder: Recorder, x: Symbol, weight: Tensor, bias: Any = None) -> S
     return _project(recorder, x, recorder.weight(weight, (math.prod(weight.shape[:-1]), weight.shape[-1])), bias)
 
 
-def matmul(recorder: Recorder, x: Symbol, matrix: Tensor, bias: Any = None) -> Symbol:
-    if not _is_activation(x) or _is_activation(matrix):
-        raise recorder.mixes_tokens("a matrix product of activations")
+def matmul(recorder: Recorder, x: Symbol, matrix: Any, bias: Any = None) -> Tensor:
+    if not _is_activation(x):
+        raise recorder.refusal("multiplies a weight by an activation from the left")
+    if _is_activation(matrix):
+        product = _product_of_activations(recorder, x, matrix)
+        return product if bias is None else product + bias
     if matrix.ndim != 2:
         raise recorder.refusal("multiplies by a stack of matrices (as a mixture of experts does)")
     weight = recorder.weight(matrix, tuple(matrix.shape))
-    return _project(
-        recorder, x, weight.source if isinstance(weight, TransposedWeight) else TransposedWeight(weight), bias
-    )
+    rows = weight.source if isinstance(weight, TransposedWeight) else recorder.derive(TransposedWeight, weight)
+    return _project(recorder, x, rows, bias)
+
+
+def _product_of_activations(recorder: Recorder, a: Symbol, b: Symbol) -> Any:
+    token_axes = (a.activation.axis - a.ndim, b.activation.axis - b.ndim)
+    if token_axes == (-2, -1):
+        return attention.scores(recorder, a, b)
+    if max(token_axes) < -2:  # each token has two small matrices of its own
+        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+    raise recorder.mixes_tokens("a matrix product over tokens")
 
 
 def addmm(recorder: Recorder, bias: Tensor, x: Symbol, matrix: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    if beta == alpha == 1 and bias.ndim == 1:
+    if beta == alpha == 1 and bias.shape == matrix.shape[-1:] and not _is_activation(bias):
         return matmul(recorder, x, matrix, bias)
-    return matmul(recorder, x, matrix) * alpha + bias * beta
+    product = matmul(recorder, x, matrix) * alpha
+    return product + bias * beta if beta else product
 
 
-def embedding(recorder: Recorder, table: Tensor, indices: Tensor, *_: Any) -> Symbol:
+def embedding(recorder: Recorder, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    """For indices that do not depend on the tokens: positions, or a token type that is always the same."""
     weight = recorder.weight(table, tuple(table.shape))
     shape = (*indices.shape, weight.shape[1])
     if isinstance(indices, Symbol):
-        node = recorder.node("embedding", indices.activation.node, weights={"weight": weight})
-        return recorder.symbol(node, shape, indices.activation.axis)
-
-    # Indices that do not depend on the tokens: positions, or a token type that is always the same.
+        raise recorder.refusal("looks up a table by its activations")
     rows = indices.flatten()
     first = int(rows[0])
     if bool((rows == first).all()):
-        row = slice_rows(weight, first, first + 1)
-        return Symbol(recorder, (*[1] * indices.ndim, weight.shape[1]), Parameter(row))
+        row = recorder.derive(slice_rows, weight, first, first + 1)
+        return Symbol(recorder, (*[1] * indices.ndim, weight.shape[1]), Parameter(row)).expand(shape)
     if not torch.equal(rows, torch.arange(first, first + recorder.tokens)):
         raise recorder.refusal("looks up a table by something other than the position (as relative attention does)")
     if first + recorder.tokens > weight.rows:
-        raise PositionLimitError(f"{weight.name} has {weight.rows} rows")
+        raise recorder.refusal(f"has only {weight.rows - first} positions")
     node = recorder.node("position", weights={"weight": slice_rows(weight, first, first + recorder.tokens)})
     return recorder.symbol(node, shape, list(indices.shape).index(recorder.tokens))
 
 
+def variance(
+    recorder: Recorder, x: Symbol, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Tensor:
+    if isinstance(dim, bool):
+        raise recorder.mixes_tokens("a reduction over tokens")
+    centered = x - mean(recorder, x, dim, True)
+    spread = mean(recorder, binary("mul", recorder, centered, centered), dim, keepdim)
+    size = x.numel() // spread.numel()
+    lost = int(unbiased) if correction is None else correction
+    return spread * (size / (size - lost)) if lost else spread
+
+
+def greater(recorder: Recorder, a: Any, b: Any) -> Symbol:
+    """0 or 1. The IR has no comparison, so this is a ramp that is 2**-42 wide."""
+    step = clamp(recorder, unary("relu", recorder, binary("sub", recorder, a, b)), max=1.0)
+    for _ in range(3):
+        step = clamp(recorder, binary("mul", recorder, step, _STEP_GAIN), max=1.0)
+    return Symbol(recorder, step.shape, step.meaning, torch.bool)
+
+
+def logical_not(recorder: Recorder, x: Symbol) -> Symbol:
+    if x.dtype != torch.bool:
+        raise recorder.refusal("treats an activation as a truth value")
+    return Symbol(recorder, x.shape, binary("sub", recorder, 1.0, x).meaning, torch.bool)
+
+
+def where(recorder: Recorder, condition: Tensor, a: Any, b: Any) -> Tensor:
+    if any(not isinstance(side, Symbol) and not torch.as_tensor(side).isfinite().all() for side in (a, b)):
+        raise recorder.refusal("masks activations with infinity, outside attention")
+    chosen = condition.float()
+    return chosen * a + (1 - chosen) * b
+
+
 def softplus(recorder: Recorder, x: Symbol, beta: float = 1, threshold: float = 20) -> Tensor:
+    if threshold < 15:  # above that, the switch to x is lost in rounding
+        raise recorder.refusal(f"uses softplus with a threshold of {threshold}")
     return unary("softplus", recorder, x) if beta == 1 else torch.nn.functional.softplus(x * beta) / beta
 
 
@@ -189,7 +238,17 @@ RULES: dict[str, Callable[..., Any]] = {
     "clamp": clamp,
     "clamp_min": clamp,
     "clamp_max": lambda recorder, x, high: clamp(recorder, x, None, high),
+    "gt": greater,
+    "lt": lambda recorder, a, b: greater(recorder, b, a),
+    "ge": lambda recorder, a, b: logical_not(recorder, greater(recorder, b, a)),
+    "le": lambda recorder, a, b: logical_not(recorder, greater(recorder, a, b)),
+    "logical_not": logical_not,
+    "bitwise_not": logical_not,
+    "where": where,
+    "masked_fill": lambda recorder, x, chosen, fill: where(recorder, chosen, fill, x),
     "mean": mean,
+    "var": variance,
+    "std": lambda *args, **kwargs: variance(*args, **kwargs).sqrt(),
     "sum": sum_,
     "linalg_vector_norm": vector_norm,
     "layer_norm": layer_norm,
@@ -199,5 +258,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "mm": matmul,
     "bmm": matmul,
     "addmm": addmm,
+    "baddbmm": addmm,
     "embedding": embedding,
 }

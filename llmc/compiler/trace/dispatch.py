@@ -2,60 +2,75 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from llmc.compiler.trace import arithmetic, layout
-from llmc.compiler.trace.symbols import Activation, Mask, Parameter, Recorder, Symbol, Unusable, symbols_in
-from llmc.compiler.weights import ComputedWeight, TransposedWeight
+from llmc.compiler.trace import arithmetic, attention, layout, parameters, token_ids, writes
+from llmc.compiler.trace.attention import Scores
+from llmc.compiler.trace.masks import Mask
+from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, symbols_in
+from llmc.compiler.trace.token_ids import Ids
+from llmc.compiler.trace.writes import Blank, BlankSlice
 
-RULES = layout.RULES | arithmetic.RULES
+RULES = layout.RULES | arithmetic.RULES | {"scaled_dot_product_attention": attention.dot_product_attention}
 
-_COPIES = {"clone", "_to_copy", "dropout", "native_dropout"}
-_ALIASES = {"alias", "detach", "contiguous", "to", "type_as", "lift_fresh", "resolve_conj", "resolve_neg"}
-_FILLS = {"zeros_like": 0, "ones_like": 1, "empty_like": 0, "new_zeros": 0, "new_ones": 1, "new_empty": 0}
-_BRANCHES = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "topk", "sort", "argmax", "argsort", "equal"}
-_CONVOLUTIONS = {"conv1d", "convolution", "cumsum", "cumprod", "roll", "unfold", "scaled_dot_product_attention"}
+_COPIES = {"clone", "_to_copy"}
+_ALIASES = {"alias", "detach", "contiguous", "to", "type_as", "lift_fresh", "resolve_conj", "resolve_neg", "dropout"}
+_UNCHANGED = _COPIES | _ALIASES
+_FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
+_BLANKS = {"empty_like", "new_empty"}
+_READS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "allclose"}
+_CHOICES = {"topk", "sort", "argmax", "argsort", "softmax", "max"}
+_RECURRENCES = {"conv1d", "conv2d", "convolution", "cumsum", "cumprod", "roll", "unfold", "constant_pad_nd"}
 
 
 def dispatch(recorder: Recorder, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
-    symbols = symbols_in([*args, *kwargs.values()])
-    if name in _FILLS:
-        shape = args[1] if name.startswith("new_") else args[0].shape
-        return torch.full((), _FILLS[name], dtype=kwargs.get("dtype") or args[0].dtype).expand(tuple(shape))
-    if name in _COPIES | _ALIASES:
+    if name in _FILLS or name in _BLANKS:
+        shape, dtype = args[1] if name.startswith("new_") else args[0].shape, kwargs.get("dtype") or args[0].dtype
+        if name in _BLANKS:
+            return Symbol(recorder, shape, Blank(), dtype)
+        return torch.full((), _FILLS[name], dtype=dtype).expand(tuple(shape))
+    if name in _UNCHANGED:
         return _unchanged(recorder, name, args, kwargs)
+    symbols = symbols_in([*args, *kwargs.values()])
     for symbol in symbols:
-        if isinstance(symbol.meaning, Unusable):
-            raise symbol.meaning.error
-        if isinstance(symbol.meaning, Mask):
-            raise recorder.mixes_tokens("it reads the attention mask")
-        if symbol.version != symbol.shared.version:
-            raise recorder.refusal("writes into a view of a tensor")
+        symbol.check_usable()
+    if any(isinstance(symbol.meaning, Blank | BlankSlice) for symbol in symbols):
+        return writes.into_blank(recorder, name, *args)
+    if func._schema.is_mutable:
+        return writes.in_place(recorder, name, args, kwargs)
+    if name in ("expand_as", "view_as", "reshape_as"):  # the second tensor only lends its shape
+        return getattr(args[0], name.removesuffix("_as"))(args[1].shape)
+    result = _by_meaning(recorder, func, name, symbols, args, kwargs)
+    if func.is_view:
+        for view in symbols_in([result]):
+            view.as_view_of(args[0])
+    return result
 
-    if name.endswith("_") and not name.endswith("__"):
-        return _in_place(recorder, func, name[:-1], args, kwargs)
-    looks_up_positions = name == "embedding"
-    if not looks_up_positions and not any(isinstance(symbol.meaning, Activation) for symbol in symbols):
-        return _on_weights(recorder, func, name, args, kwargs)
-    if name in _BRANCHES:
-        raise recorder.refusal(f"branches on the values of its activations ({name}, as in a mixture of experts)")
-    if name in _CONVOLUTIONS:
-        raise recorder.mixes_tokens(name)
-    if name in RULES:
-        result = RULES[name](recorder, *args, **kwargs)
-        if func.is_view:
-            for view in symbols_in([result]):
-                view.shared, view.version = args[0].shared, args[0].version
-        return result
-    result = func.decompose(*args, **kwargs)
+
+def _by_meaning(recorder: Recorder, func: Any, name: str, symbols: list[Symbol], args: Any, kwargs: Any) -> Any:
+    kinds = {type(symbol.meaning): symbol for symbol in symbols}
+    if Ids in kinds:
+        return token_ids.apply(recorder, func, name, kinds[Ids], args, kwargs)
+    if name in _READS:
+        what = "weights" if kinds.keys() == {Parameter} else "activations"
+        raise recorder.refusal(f"branches on the values of its {what}")
+    if Scores in kinds or Mask in kinds:
+        rules, missing = attention.RULES, attention.OTHER_SOFTMAX if Scores in kinds else attention.OWN_MASK
+    elif Activation not in kinds and name != "embedding":
+        return parameters.apply(recorder, func, name, args, kwargs)
+    elif name in _CHOICES and func is not torch.ops.aten.max.other:
+        raise recorder.refusal("ranks its activations to route each token (a mixture of experts, or sparse attention)")
+    elif name in _RECURRENCES and (name != "constant_pad_nd" or any(args[1])):
+        raise recorder.mixes_tokens("a convolution or a recurrence, as in state-space layers and linear attention")
+    else:
+        rules, missing = RULES, f"uses the operation {name}, which llmc does not have"
+    result = rules[name](recorder, *args, **kwargs) if name in rules else func.decompose(*args, **kwargs)
     if result is NotImplemented:
-        raise recorder.refusal(f"uses the operation {name}, which llmc does not have")
+        raise recorder.refusal(missing)
     return result
 
 
@@ -66,67 +81,17 @@ def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dic
     dtype = next((item for item in asked if isinstance(item, torch.dtype)), source.dtype)
     if not isinstance(source, Symbol):
         return source.to(dtype)
-    if isinstance(source.meaning, Activation) and dtype.is_floating_point != source.dtype.is_floating_point:
-        raise recorder.refusal(f"casts an activation to {dtype}")
-    result = Symbol(recorder, source.shape, source.meaning, dtype)
-    if name in _ALIASES or name == "dropout":
-        result.shared = source.shared
-        result.version = source.version
-    elif source.version != source.shared.version:
-        raise recorder.refusal("writes into a view of a tensor")
+    meaning = source.meaning
+    if isinstance(meaning, Ids):
+        meaning = Ids(meaning.input, meaning.values.to(dtype))
+    elif isinstance(meaning, Blank | BlankSlice):
+        return source if name in _ALIASES else writes.into_blank(recorder, name, *args)
+    elif dtype != source.dtype and not (dtype.is_floating_point and dtype.itemsize > 1):
+        what = "its attention mask" if isinstance(meaning, Mask) else "an activation or a weight"
+        raise recorder.refusal(f"casts {what} to {dtype}")
+    result = Symbol(recorder, source.shape, meaning, dtype)
+    if name in _ALIASES:
+        return result.as_view_of(source)
+    if not isinstance(meaning, Unusable):
+        source.check_usable()
     return result
-
-
-def _in_place(recorder: Recorder, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
-    """Rebinds the tensor. Its other views go stale, and are refused if they are used again."""
-    target = args[0]
-    if not isinstance(target, Symbol) or not isinstance(target.meaning, Activation) or name not in arithmetic.RULES:
-        raise recorder.refusal(f"writes into a tensor ({func.overloadpacket.__name__})")
-    target.meaning = arithmetic.RULES[name](recorder, *args, **kwargs).meaning
-    target.shared.version += 1
-    target.version = target.shared.version
-    return target
-
-
-@dataclass(frozen=True)
-class _Replay:
-    """An ATen call on weights, put off until they are read."""
-
-    op: str
-    arguments: Any  # with a _Hole for each weight
-    output: int
-
-    def __call__(self, *weights: Tensor) -> Tensor:
-        leaves, structure = tree_flatten(self.arguments)
-        remaining = iter(weights)
-        filled = [next(remaining).reshape(leaf.shape) if isinstance(leaf, _Hole) else leaf for leaf in leaves]
-        args, kwargs = tree_unflatten(filled, structure)
-        packet, overload = self.op.split(".")
-        return tree_flatten(getattr(getattr(torch.ops.aten, packet), overload)(*args, **kwargs))[0][self.output]
-
-
-@dataclass(frozen=True)
-class _Hole:
-    shape: tuple[int, ...]
-
-
-def _on_weights(recorder: Recorder, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name in _BRANCHES:
-        raise recorder.refusal("branches on the values of its weights")
-    symbols = symbols_in([*args, *kwargs.values()])
-    weights = [recorder.weight(symbol, tuple(symbol.shape) or (1,)) for symbol in symbols]
-    if name in ("t", "numpy_T", "transpose", "permute") and args[0].ndim == 2:
-        order = func(torch.empty(2, 3), *args[1:]).shape
-        if order == (3, 2):
-            return Symbol(recorder, args[0].shape[::-1], Parameter(TransposedWeight(weights[0])))
-
-    def as_meta(value: Any) -> Any:
-        return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
-
-    outputs, structure = tree_flatten(func(*tree_map(as_meta, args), **tree_map(as_meta, kwargs)))
-    arguments = tree_map(lambda leaf: _Hole(tuple(leaf.shape)) if isinstance(leaf, Symbol) else leaf, (args, kwargs))
-    results = []
-    for number, output in enumerate(outputs):
-        weight = ComputedWeight(_Replay(func.__name__, arguments, number), *weights, shape=tuple(output.shape) or (1,))
-        results.append(Symbol(recorder, output.shape, Parameter(weight), output.dtype))
-    return tree_unflatten(results, structure)

@@ -7,12 +7,18 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
+import torch
+
 from llmc.compiler.trace.symbols import Activation, Recorder, Symbol
 
 
 def view(recorder: Recorder, x: Symbol, shape: Sequence[int]) -> Symbol:
+    if isinstance(shape, torch.dtype):
+        raise recorder.refusal(f"reads an activation's bits as {shape}")
     known = -math.prod(shape)
     shape = [x.numel() // known if size == -1 else size for size in shape]
+    if math.prod(shape) != x.numel():
+        raise ValueError(f"a tensor of shape {list(x.shape)} cannot be viewed as {shape}")
     outer = math.prod(x.shape[: x.activation.axis])
     for axis, size in enumerate(shape):
         if size == recorder.tokens and math.prod(shape[:axis]) == outer:
@@ -62,11 +68,13 @@ def slice_(
     node, axis = recorder.shaped(x, x.kept_axes), x.kept_axes.index(dim)
     if step == 1:
         node = recorder.node("slice", node, axis=axis, start=taken.start, stop=taken.stop)
-    elif size % step == 0 and len(taken) == size // step:
-        node = recorder.reshaped(node, (*node.shape[:axis], size // step, step, *node.shape[axis + 1 :]))
-        node = recorder.node("slice", node, axis=axis + 1, start=taken.start, stop=taken.start + 1)
-    else:
+        result = recorder.symbol(node, shape, x.activation.axis)
+        result.slice_of = x, dim, taken
+        return result
+    if size % step or len(taken) != size // step:
         raise recorder.refusal("takes an uneven strided slice")
+    node = recorder.reshaped(node, (*node.shape[:axis], size // step, step, *node.shape[axis + 1 :]))
+    node = recorder.node("slice", node, axis=axis + 1, start=taken.start, stop=taken.start + 1)
     return recorder.symbol(node, shape, x.activation.axis)
 
 
@@ -109,10 +117,12 @@ def expand(recorder: Recorder, x: Symbol, shape: Sequence[int], implicit: bool =
     return result
 
 
-def pad(recorder: Recorder, x: Symbol, amounts: Sequence[int], *_: Any) -> Symbol:
-    if any(amounts):
-        raise recorder.refusal("pads an activation (as a convolution over tokens does)")
-    return view(recorder, x, x.shape)
+def repeat(recorder: Recorder, x: Symbol, counts: Sequence[int]) -> Symbol:
+    result = view(recorder, x, [1] * (len(counts) - x.ndim) + list(x.shape))
+    for dim, count in enumerate(counts):
+        if count != 1:
+            result = cat(recorder, [result] * count, dim)
+    return result
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -132,5 +142,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "cat": cat,
     "stack": stack,
     "expand": expand,
-    "constant_pad_nd": pad,
+    "repeat": repeat,
+    "constant_pad_nd": lambda recorder, x, *_: view(recorder, x, x.shape),  # only a padding of nothing gets here
 }

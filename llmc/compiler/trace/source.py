@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,21 +14,25 @@ import torch
 from torch import nn
 
 from llmc.compiler.checkpoint import Checkpoint, StoredTensor
+from llmc.compiler.trace.buffers import check_shape, fill_buffers, unsaved_buffers
+from llmc.compiler.trace.naming import locate
 from llmc.compiler.weights import StoredWeight, Weight
 from llmc.errors import Error, InputError, UnsupportedError
+
+log = logging.getLogger("llmc")
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    from transformers.utils import logging
+    from transformers.utils import logging as its_logging
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    verbosity = its_logging.get_verbosity()
+    its_logging.set_verbosity_error()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.set_verbosity(verbosity)
+        its_logging.set_verbosity(verbosity)
 
 
 class SourceNetwork:
@@ -40,8 +45,9 @@ class SourceNetwork:
         self.trust_remote_code = trust_remote_code
         self._file_digest = file_digest
         self._weights: dict[str, Weight] = {}
+        self._stacked: set[str] = set()
         with quiet_transformers():
-            self.config = self._load_config()
+            self.config, self.auto_class = self._load_config()
 
     @property
     def model_type(self) -> str:
@@ -54,27 +60,58 @@ class SourceNetwork:
 
     def build(self, attention: str) -> nn.Module:
         """A float32 model whose parameters are on the meta device and whose computed buffers are real."""
-        from transformers import AutoModelForCausalLM
 
-        with quiet_transformers(), self.as_unsupported("build"):
+        def construct() -> Any:
+            options = {"attn_implementation": attention, "trust_remote_code": self.trust_remote_code}
+            return self.auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32, **options)
+
+        with quiet_transformers(), self.as_unsupported("build"), torch.inference_mode(False):
             with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(self.config),
-                    attn_implementation=attention,
-                    dtype=torch.float32,
-                    trust_remote_code=self.trust_remote_code,
-                )
-            self._compute_buffers(model)
+                model = construct()
+            _drop_initial_values(model)
+            stored = locate(model, self.checkpoint.tensors)[0]
+            fill_buffers(model, stored, not self.checkpoint.download_bytes, construct)
         return model.eval().requires_grad_(False)
 
     def weights(self, model: nn.Module) -> dict[str, Weight]:
-        """By name, for every parameter and stored buffer that resolves. Tied parameters get one object."""
-        stored = self._by_parameter_name(model)
+        """By name, for every parameter that resolves. Tied parameters get one object."""
+        if not self._weights:
+            with quiet_transformers(), self.as_unsupported("load"):
+                self._resolve(model)
+        return self._weights
+
+    def why_missing(self, name: str) -> InputError:
+        if name in self._stacked:
+            return UnsupportedError(
+                f"llmc cannot export this {self.model_type} model: it is a mixture of experts. "
+                "docs/models.md lists the families that work."
+            )
+        return InputError(
+            f"Tensor {name} is missing from the weights of {self.checkpoint.name}. "
+            "Check that the download is complete and that config.json belongs to these weights."
+        )
+
+    def _resolve(self, model: nn.Module) -> None:
+        stored, conversions = locate(model, self.checkpoint.tensors)
+        if self.checkpoint.tensors and (unsaved := unsaved_buffers(model, stored)):
+            log.warning("The weights lack the buffer %s. As transformers does, llmc uses its default.", unsaved[0])
         aliases: dict[int, list[str]] = {}
         state = model.state_dict(keep_vars=True)
         for name, tensor in state.items():
             if tensor.is_meta:
                 aliases.setdefault(id(tensor), []).append(name)
+        for name, conversion in conversions.items():
+            if conversion.stacks_experts:
+                self._stacked.add(name)
+                continue
+            converted = conversion.run(name, model, lambda tensor: self._weight(tensor.name, tensor.shape, tensor))
+            for target in converted.keys() & state.keys():
+                if converted[target].shape != (tuple(state[target].shape) or (1,)):
+                    raise InputError(
+                        f"Tensor {conversion.sources[0][1].name} does not give {target} the shape that config.json "
+                        f"needs, {list(state[target].shape)}. Use the config that these weights were saved with."
+                    )
+                self._weights[target] = converted[target]
         for names in aliases.values():
             present = [name for name in names if name in stored]
             if self.checkpoint.tensors and not present:
@@ -88,49 +125,18 @@ class SourceNetwork:
                 if source not in self._weights:
                     self._weights[source] = self._weight(source, tuple(state[name].shape), stored.get(source))
                 self._weights[name] = self._weights[source]
-        return self._weights
 
     def _weight(self, name: str, shape: tuple[int, ...], tensor: StoredTensor | None) -> Weight:
-        if tensor is not None and tuple(tensor.shape) != shape:
-            raise InputError(
-                f"Tensor {tensor.name} is {list(tensor.shape)} in {tensor.path.name}, and config.json needs "
-                f"{list(shape)}. Use the config that these weights were saved with."
-            )
+        if tensor is not None:
+            check_shape(tensor, shape)
         if tensor is not None and not (tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1) and len(shape) > 1:
             raise UnsupportedError(f"Tensor {tensor.name} is already quantized ({tensor.dtype}). Use a float model.")
         return StoredWeight(name, shape, tensor, self._file_digest)
 
-    def _by_parameter_name(self, model: Any) -> dict[str, StoredTensor]:
-        """Applies the renamings that transformers applies when it loads: prefixes, and older spellings."""
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-        state = model.state_dict()
-        renamings = [item for item in get_model_conversion_mapping(model) if isinstance(item, WeightRenaming)]
-        tensors = self.checkpoint.tensors
-        renamed = {
-            rename_source_key(name, renamings, [], model.base_model_prefix, state)[0]: tensor
-            for name, tensor in tensors.items()
-            if name not in state
-        }
-        return renamed | {name: tensor for name, tensor in tensors.items() if name in state}
-
-    def _compute_buffers(self, model: Any) -> None:
-        """As `from_pretrained` does: buffers that no file holds are allocated, then filled by the model's own rule."""
-        stored = self._by_parameter_name(model)
-        for name, buffer in model.named_buffers(remove_duplicate=False):
-            owner, _, attribute = name.rpartition(".")
-            module = model.get_submodule(owner)
-            if name not in stored or attribute in module._non_persistent_buffers_set:
-                module._buffers[attribute] = torch.zeros_like(buffer, device="cpu")
-        for parameter in model.parameters():
-            parameter._is_hf_initialized = True
-        for module in model.modules():
-            module._is_hf_initialized = next(module.buffers(), None) is None
-        model.initialize_weights()
-
-    def _load_config(self) -> Any:
-        from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, __version__
+    def _load_config(self) -> tuple[Any, Any]:
+        """The config, and the class that builds a model from it."""
+        import transformers
+        from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
         model_type = self.checkpoint.config.get("model_type")
         has_code = "AutoModelForCausalLM" in (self.checkpoint.config.get("auto_map") or {})
@@ -145,11 +151,15 @@ class SourceNetwork:
             config = AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             raise InputError(f"transformers rejects config.json: {_first_lines(error)} Correct that file.") from error
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not (has_code and self.trust_remote_code):
-            raise UnsupportedError(f"A {model_type} model is not a causal language model, and llmc exports only those.")
         if getattr(config, "is_encoder_decoder", False):
             raise UnsupportedError(f"This {model_type} model has an encoder, and llmc exports decoder-only models.")
-        return config
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or (has_code and self.trust_remote_code):
+            return config, transformers.AutoModelForCausalLM
+        if (
+            type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        ):  # given text alone, it runs its text tower
+            return config, transformers.AutoModelForImageTextToText
+        raise UnsupportedError(f"A {model_type} model is not a causal language model, and llmc exports only those.")
 
     @contextmanager
     def as_unsupported(self, action: str) -> Iterator[None]:
@@ -162,6 +172,16 @@ class SourceNetwork:
                 f"llmc cannot {action} this {self.model_type} model: {type(error).__name__}: {_first_lines(error)} "
                 "Check config.json, and see docs/models.md for the families that work."
             ) from error
+
+
+def _drop_initial_values(model: nn.Module) -> None:
+    """Some factories, such as `torch.normal`, ignore the default device. Their values must not pass for weights."""
+    twins: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and not parameter.is_meta:
+                twin = nn.Parameter(parameter.to("meta"), requires_grad=False)
+                module._parameters[name] = twins.setdefault(parameter, twin)
 
 
 def _first_lines(error: Exception) -> str:

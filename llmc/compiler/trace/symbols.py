@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,12 @@ from llmc.errors import UnsupportedError
 Dims = tuple[int, ...]
 
 
+class Meaning:
+    """What a symbol stands for. Each kind has a module of rules."""
+
+
 @dataclass(frozen=True)
-class Activation:
+class Activation(Meaning):
     """A value per token. `node` holds its elements in the order of the torch shape, the token axis left out."""
 
     node: Node
@@ -26,19 +30,15 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class Parameter(Meaning):
     """A weight, or something computed from weights alone. Its elements are in the order of the torch shape."""
 
     weight: Weight
+    unexpanded: Symbol | None = field(default=None, compare=False)  # what it was broadcast from
 
 
 @dataclass(frozen=True)
-class Mask:
-    predicate: Callable[..., Tensor]
-
-
-@dataclass(frozen=True)
-class Unusable:
+class Unusable(Meaning):
     """Raises when used, so that parts of a model that never run do no harm."""
 
     error: Exception
@@ -52,17 +52,14 @@ class Storage:
 
 
 class Symbol(Tensor):
-    meaning: Activation | Parameter | Mask | Unusable
+    meaning: Any  # a Meaning
     recorder: Recorder
     shared: Storage
     version: int
+    slice_of: tuple[Symbol, int, range] | None = None  # the tensor that a write into this one changes, and where
 
     def __new__(
-        cls,
-        recorder: Recorder,
-        shape: Sequence[int],
-        meaning: Activation | Parameter | Mask | Unusable,
-        dtype: torch.dtype = torch.float32,
+        cls, recorder: Recorder, shape: Sequence[int], meaning: Meaning, dtype: torch.dtype = torch.float32
     ) -> Symbol:
         symbol = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
         symbol.meaning, symbol.recorder, symbol.shared, symbol.version = meaning, recorder, Storage(), 0
@@ -76,7 +73,21 @@ class Symbol(Tensor):
         return symbols[0].recorder.dispatch(symbols[0].recorder, func, args, kwargs or {})
 
     def tolist(self) -> Any:
-        raise self.recorder.refusal("branches on the values of its activations (as a mixture of experts does)")
+        return torch.ops.aten.item(self)
+
+    def contiguous(self, *_: Any, **__: Any) -> Symbol:
+        """torch may copy or not, and symbols have no strides to tell which. A view refuses whatever depends on that."""
+        return Symbol(self.recorder, self.shape, self.meaning, self.dtype).as_view_of(self)
+
+    def as_view_of(self, base: Symbol) -> Symbol:
+        self.shared, self.version = base.shared, base.version
+        return self
+
+    def check_usable(self) -> None:
+        if isinstance(self.meaning, Unusable):
+            raise self.meaning.error
+        if self.version != self.shared.version:
+            raise self.recorder.refusal("writes into a view of a tensor")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Symbol({list(self.shape)}, {self.meaning})"
@@ -98,6 +109,20 @@ def symbols_in(values: Sequence[Any]) -> list[Symbol]:
     return [item for item in flat if isinstance(item, Symbol)]
 
 
+def means(value: Any, kind: type[Meaning]) -> bool:
+    return isinstance(value, Symbol) and isinstance(value.meaning, kind)
+
+
+def uniform_value(value: Any) -> Any:
+    """The one number that fills a real tensor (or the number itself), else None."""
+    if not isinstance(value, Tensor):
+        return value
+    if isinstance(value, Symbol) or not value.numel():
+        return None
+    first = value[(0,) * value.ndim]
+    return first.item() if bool((value == first).all()) else None
+
+
 @dataclass
 class Recorder:
     """Makes the nodes of one trace, each marked with the module that was running."""
@@ -105,11 +130,12 @@ class Recorder:
     tokens: int
     model_type: str
     dispatch: Callable[..., Any]
+    # Kept from one trace of a model to the next, so that weights which are made alike are one object.
+    derived: dict[Hashable, Any] = field(default_factory=dict)
     scopes: list[tuple[str, int | None]] = field(default_factory=lambda: [("", None)])
+    windows: dict[Hashable, int] = field(default_factory=dict)
     _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     _reshapes: dict[tuple[Node, Dims], Node] = field(default_factory=dict)
-    _arrays: dict[str, Weight] = field(default_factory=dict)
-    windows: dict[Mask, int] = field(default_factory=dict)
 
     def refusal(self, reason: str) -> UnsupportedError:
         where = f"module {self.scopes[-1][0]}" if self.scopes[-1][0] else "top level"
@@ -119,7 +145,7 @@ class Recorder:
         )
 
     def mixes_tokens(self, how: str) -> UnsupportedError:
-        return self.refusal(f"mixes tokens outside transformers' attention interface ({how})")
+        return self.refusal(f"mixes tokens outside attention ({how})")
 
     def node(self, op: str, *inputs: Node, weights: dict[str, Weight] | None = None, **attrs: Any) -> Node:
         """A repeated computation gives the node that it gave before."""
@@ -129,31 +155,44 @@ class Recorder:
         return self._nodes[key]
 
     def symbol(self, node: Node, shape: Sequence[int], axis: int) -> Symbol:
-        return Symbol(self, shape, Activation(node, axis), torch.int64 if node.shape == () else torch.float32)
+        return Symbol(self, shape, Activation(node, axis))
 
     def shaped(self, symbol: Symbol, axes: Sequence[int]) -> Node:
         """The symbol's node, with one axis for each of these torch axes."""
         return self.reshaped(symbol.activation.node, tuple(symbol.shape[axis] for axis in axes) or (1,))
 
     def reshaped(self, node: Node, shape: Dims) -> Node:
-        if node.shape == ():
-            raise self.refusal("computes with the token ids themselves")
         source = node.inputs[0] if node.op == "reshape" else node
         if (source, shape) not in self._reshapes:
             self._reshapes[source, shape] = source.reshaped(shape)
         return self._reshapes[source, shape]
 
+    def derive(self, function: Callable[..., Weight], *arguments: Hashable) -> Weight:
+        key = (function, *arguments)
+        if key not in self.derived:
+            self.derived[key] = function(*arguments)
+        return self.derived[key]
+
     def weight(self, value: Any, shape: Dims) -> Weight:
         """A parameter, real tensor or number as a weight of this shape. Equal arrays become one object."""
+        if not isinstance(value, Tensor):
+            return self.derive(_number, value, shape)
         if not isinstance(value, Symbol):
-            array = ArrayWeight(torch.as_tensor(value).reshape(shape))
-            return self._arrays.setdefault(array.key, array)
+            if value.is_complex():
+                raise self.refusal("computes with complex numbers")
+            # A copy, because the model's code may write into its tensor later.
+            array = ArrayWeight(value.reshape(shape).clone())
+            return self.derived.setdefault(array.key, array)
         if not isinstance(value.meaning, Parameter):
-            raise self.refusal("multiplies two activations as matrices, outside transformers' attention interface")
+            raise self.refusal("computes a layer's weights from its activations")
         weight = value.meaning.weight
         assert weight.size == math.prod(shape)
-        if weight.shape == shape:
-            return weight
-        if weight.rows == shape[0]:
-            return MappedWeight(torch.clone, weight, shape=shape)
-        return ComputedWeight(torch.clone, weight, shape=shape)
+        return weight if weight.shape == shape else self.derive(_reshaped_weight, weight, shape)
+
+
+def _number(value: float, shape: Dims) -> Weight:
+    return ArrayWeight(torch.tensor(float(value)).reshape(shape))
+
+
+def _reshaped_weight(weight: Weight, shape: Dims) -> Weight:
+    return (MappedWeight if weight.rows == shape[0] else ComputedWeight)(torch.clone, weight, shape=shape)

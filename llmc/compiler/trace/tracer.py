@@ -1,28 +1,29 @@
-"""Runs the model's own forward pass once on symbols, and checks that the result holds at other lengths."""
+"""Runs the model's own forward pass on symbols, and checks that the result holds at other lengths."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from torch import nn
 
-from llmc.compiler.ir import Graph, Node, Program
-from llmc.compiler.trace import attention
-from llmc.compiler.trace.arithmetic import PositionLimitError
+from llmc.compiler.ir import Graph, Program
 from llmc.compiler.trace.dispatch import dispatch
+from llmc.compiler.trace.layers import as_chain, layer_lists
+from llmc.compiler.trace.lengths import extends
+from llmc.compiler.trace.masks import captured_masks
 from llmc.compiler.trace.source import SourceNetwork, quiet_transformers
-from llmc.compiler.trace.symbols import Parameter, Recorder, Symbol, Unusable
-from llmc.compiler.weights import ArrayWeight, Weight
-from llmc.errors import InputError, UnsupportedError
+from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, means
+from llmc.compiler.trace.token_ids import token_ids
+from llmc.errors import UnsupportedError
 
 _SHORT = 3
-_current: ContextVar[Recorder] = ContextVar("recorder")
 
 
 @dataclass(frozen=True)
@@ -37,91 +38,94 @@ def trace(source: SourceNetwork, positions: int, preferred: int = 0) -> Trace:
 
     What depends on positions alone (rotary angles, say) is computed by the model's own code and kept as tables.
     """
-    attention.register(_current.get)
-    model = source.build(attention.IMPLEMENTATION)
-    weights = source.weights(model)
-    record = partial(_record, source, model, weights, list(_stored_tensors(model)))
-    short = record(_SHORT)
+    model = _SymbolicModel(source)
+    short = model.record(_SHORT)
+    model.layer_lists = layer_lists(short)
+    attempts: dict[int, Graph | None] = {}
 
-    def attempt(tokens: int) -> Graph | None:
+    def fails(tokens: int) -> bool:
+        if attempts:
+            model.record(_SHORT)  # some rotary embeddings remember a long input until they get a short one
         try:
-            graph = record(tokens)
-        except PositionLimitError:
-            return None
-        return graph if _agrees(short, graph) else None
+            shorter, graph = model.record(tokens - 1), model.record(tokens)
+            steady = extends(graph, short, _SHORT) and extends(graph, shorter, tokens - 1)
+            attempts[tokens] = graph if steady else None
+        except UnsupportedError:
+            attempts[tokens] = None
+        return attempts[tokens] is None
 
     wanted = max(positions, min(preferred, source.trained_positions or preferred), _SHORT + 1)
-    graph = attempt(wanted)
+    if fails(wanted):
+        wanted = _SHORT + bisect_left(range(_SHORT + 1, wanted), True, key=fails)
+    graph = attempts.get(wanted)
     if graph is None:
-        wanted = _SHORT + bisect_left(range(_SHORT + 1, wanted), True, key=lambda tokens: attempt(tokens) is None)
-        if wanted < positions:
-            raise UnsupportedError(
-                f"This model's position encoding ends, or changes for all earlier tokens, after {wanted} tokens, so "
-                f"a cache of {positions} cannot give its results. Use shapes with a cache of at most {wanted}c."
-            )
-        graph = record(wanted)
-    return Trace(Program.of(graph), wanted, sum(weight.size for weight in set(weights.values())))
+        raise Recorder(0, source.model_type, dispatch).refusal("computes something different for each length of input")
+    if wanted < positions:
+        raise UnsupportedError(
+            f"This model's position encoding ends, or it or the attention mask changes form, after {wanted} tokens, so "
+            f"a cache of {positions} cannot give its results. Use shapes with a cache of at most {wanted}c."
+        )
+    return Trace(Program.of(as_chain(graph)), wanted, sum(weight.size for weight in set(model.weights.values())))
+
+
+class _SymbolicModel:
+    def __init__(self, source: SourceNetwork) -> None:
+        self.source = source
+        self.model: Any = source.build("eager")
+        self.weights = source.weights(self.model)
+        self.layer_lists: set[str] = set()
+        self._stored = list(_stored_tensors(self.model))
+        self._derived: dict[Hashable, Any] = {}
+        for module in self.model.modules():
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids only to give advice
+                module.warn_if_padding_and_no_attention_mask = lambda *_: None
+
+    def record(self, tokens: int) -> Graph:
+        recorder = Recorder(tokens, self.source.model_type, dispatch, self._derived)
+        # In inference mode, composite ops such as `linear` and `layer_norm` arrive whole.
+        with torch.inference_mode(), quiet_transformers(), self.source.as_unsupported("trace"):
+            for path, table, name, tensor in self._stored:
+                weight = self.weights.get(path)
+                meaning = Parameter(weight) if weight else Unusable(self.source.why_missing(path))
+                table[name] = Symbol(recorder, tensor.shape, meaning, tensor.dtype)
+            ids = token_ids(recorder, self._vocabulary())
+            with self._scopes(recorder), captured_masks(recorder):
+                logits = self.model(input_ids=ids, use_cache=False).logits
+            if not means(logits, Activation) or logits.shape[:-1] != (1, tokens) or logits.activation.axis != 1:
+                raise recorder.refusal("does not give one row of logits for each token")
+            logits.check_usable()
+            return Graph(recorder.shaped(logits, [2]))
+
+    def _vocabulary(self) -> int:
+        table = getattr(self.model.get_input_embeddings(), "weight", None)
+        return self.source.config.get_text_config().vocab_size if table is None else table.shape[0]
+
+    @contextmanager
+    def _scopes(self, recorder: Recorder) -> Iterator[None]:
+        """Keeps the recorder told which module and layer are running."""
+        layers = count()
+
+        def enter(path: str, is_layer: bool, *_: Any) -> None:
+            recorder.scopes.append((path, next(layers) if is_layer else recorder.scopes[-1][1]))
+
+        def leave(*_: Any) -> None:
+            recorder.scopes.pop()
+
+        hooks = []
+        for path, module in self.model.named_modules():
+            on_entry = partial(enter, path, path.rpartition(".")[0] in self.layer_lists)
+            hooks += [module.register_forward_pre_hook(on_entry), module.register_forward_hook(leave)]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
 
 
 def _stored_tensors(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, torch.Tensor]]:
     for path, module in model.named_modules(remove_duplicate=False):
-        for table in (module._parameters, module._buffers):
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for table in tables:
             for name, tensor in table.items():
                 if tensor is not None and tensor.is_meta:
                     yield f"{path}.{name}".lstrip("."), table, name, tensor
-
-
-def _record(
-    source: SourceNetwork, model: nn.Module, weights: dict[str, Weight], stored: list[Any], tokens: int
-) -> Graph:
-    recorder = Recorder(tokens, source.model_type, dispatch)
-
-    def enter(path: str, *_: Any) -> None:
-        # A layer is an entry of the outermost module list.
-        index = next((int(part) for part in path.split(".") if part.isdigit()), None)
-        layer = recorder.scopes[-1][1]
-        recorder.scopes.append((path, index if layer is None else layer))
-
-    def leave(*_: Any) -> None:
-        recorder.scopes.pop()
-
-    hooks = []
-    for path, module in model.named_modules():
-        hooks += [module.register_forward_pre_hook(partial(enter, path)), module.register_forward_hook(leave)]
-    token = _current.set(recorder)
-    try:
-        # In inference mode, composite ops such as `linear` and `layer_norm` arrive whole.
-        with torch.inference_mode(), quiet_transformers(), source.as_unsupported("trace"):
-            for path, table, name, tensor in stored:
-                meaning = Parameter(weights[path]) if path in weights else Unusable(_missing(source, path))
-                table[name] = Symbol(recorder, tensor.shape, meaning, tensor.dtype)
-            ids = recorder.symbol(Node("input", attrs={"shape": ()}), (1, tokens), 1)
-            logits = model(input_ids=ids, use_cache=False).logits
-            return Graph(recorder.shaped(logits, [logits.ndim - 1]))
-    finally:
-        _current.reset(token)
-        for hook in hooks:
-            hook.remove()
-
-
-def _missing(source: SourceNetwork, name: str) -> InputError:
-    return InputError(
-        f"Tensor {name} is missing from the weights of {source.checkpoint.name}. "
-        "Check that the download is complete and that config.json belongs to these weights."
-    )
-
-
-def _agrees(short: Graph, long: Graph) -> bool:
-    """Whether the long trace, cut to the short one's length, is the short one."""
-    if len(short.nodes) != len(long.nodes):
-        return False
-    for a, b in zip(short, long, strict=True):
-        same = (a.op, a.shape, {**a.attrs, "window": 0}) == (b.op, b.shape, {**b.attrs, "window": 0})
-        # A table that is flat at first looks like a constant in the short trace.
-        if not same and (a.op, b.op) != ("constant", "position"):
-            return False
-        if a.is_table and isinstance(a.weight, ArrayWeight):
-            start = b.weight.read_rows(0, _SHORT) if b.op == "position" else b.weight.read()
-            if not torch.allclose(a.weight.read(), start, rtol=1e-6, atol=1e-7):
-                return False
-    return True

@@ -16,6 +16,13 @@ def fuse_activations(graph: Graph) -> Graph:
     return replace_regions(graph, _is_pointwise, _recognize, {"tanh", "erf", "sigmoid"})
 
 
+def square_as_product(node: Node) -> Node | None:
+    """A general power is slow on a CPU, and an NPU may not have one."""
+    if node.op == "pow" and scalar(node.inputs[1]) == 2:
+        return node.beside("mul", node.inputs[0], node.inputs[0])
+    return None
+
+
 def _is_pointwise(node: Node) -> bool:
     return OPS[node.op].elementwise or scalar(node) is not None
 

@@ -1,0 +1,113 @@
+"""Rules for ATen calls on weights alone. Each is put off until the weights are read."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from llmc.compiler.trace.symbols import Parameter, Recorder, Symbol, symbols_in
+from llmc.compiler.weights import ComputedWeight, TransposedWeight, slice_rows
+
+_RESHAPES = {"view", "reshape", "_unsafe_view", "view_as", "unsqueeze", "squeeze", "flatten", "unflatten"}
+_PERMUTATIONS = {"t", "numpy_T", "mT", "transpose", "permute", "movedim"}
+
+
+@dataclass(frozen=True)
+class _Replay:
+    op: str
+    arguments: Any  # with a _Hole for each weight
+    output: int
+
+    def __call__(self, *weights: Tensor) -> Tensor:
+        leaves, structure = tree_flatten(self.arguments)
+        remaining = iter(weights)
+        filled = [next(remaining).reshape(leaf.shape) if isinstance(leaf, _Hole) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(filled, structure)
+        packet, overload = self.op.split(".")
+        return tree_flatten(getattr(getattr(torch.ops.aten, packet), overload)(*args, **kwargs))[0][self.output]
+
+
+@dataclass(frozen=True)
+class _Hole:
+    shape: tuple[int, ...]
+
+
+def _as_meta(value: Any) -> Any:
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
+
+
+def moved_shape(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[int, ...] | None:
+    """The result's shape, if the call is a view that keeps every element and their order."""
+    if name not in _RESHAPES | _PERMUTATIONS | {"expand", "slice", "select"} or not isinstance(args[0], Symbol):
+        return None
+    result = func(*tree_map(_as_meta, args), **kwargs)
+    return tuple(result.shape) if result.numel() == args[0].numel() and result.is_contiguous() else None
+
+
+def apply(recorder: Recorder, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = args[0]
+    if (shape := moved_shape(func, name, args, kwargs)) is not None:
+        return Symbol(recorder, shape, Parameter(first.meaning.weight), first.dtype)
+    if name in _PERMUTATIONS and first.ndim == 2:
+        transposed = recorder.derive(TransposedWeight, recorder.weight(first, tuple(first.shape)))
+        return Symbol(recorder, first.shape[::-1], Parameter(transposed))
+    if (rows := _adjacent_rows(recorder, name, *args)) is not None:
+        return rows
+
+    weights = [recorder.weight(symbol, tuple(symbol.shape) or (1,)) for symbol in symbols_in([*args, *kwargs.values()])]
+    arguments = tree_map(_detached, (args, kwargs))
+    leaves, structure = tree_flatten(arguments)
+    key = (func, str(structure), *weights, *(_comparable(recorder, leaf) for leaf in leaves))
+    if key not in recorder.derived:
+        outputs, nesting = tree_flatten(func(*tree_map(_as_meta, args), **tree_map(_as_meta, kwargs)))
+        computed = [
+            ComputedWeight(_Replay(func.__name__, arguments, number), *weights, shape=tuple(output.shape) or (1,))
+            for number, output in enumerate(outputs)
+        ]
+        recorder.derived[key] = outputs, computed, nesting
+    outputs, computed, nesting = recorder.derived[key]
+    if not all(output.is_floating_point() for output in outputs):
+        raise recorder.refusal(f"branches on the values of its weights ({name})")
+    if name == "expand":
+        return Symbol(recorder, outputs[0].shape, Parameter(computed[0], first))
+    pairs = zip(outputs, computed, strict=True)
+    return tree_unflatten([Symbol(recorder, output.shape, Parameter(weight)) for output, weight in pairs], nesting)
+
+
+def _detached(leaf: Any) -> Any:
+    if isinstance(leaf, Symbol):
+        return _Hole(tuple(leaf.shape))
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _comparable(recorder: Recorder, leaf: Any) -> Any:
+    return (leaf.shape, leaf.dtype, recorder.weight(leaf, (leaf.numel(),))) if isinstance(leaf, Tensor) else leaf
+
+
+def _adjacent_rows(recorder: Recorder, name: str, table: Any, *rest: Any) -> Symbol | None:
+    """A slice or lookup of neighbouring rows, which can stream, and can be seen to grow with the length."""
+    if not isinstance(table, Symbol) or not rest:
+        return None
+    if name == "slice":
+        dim, picked = rest[0] % table.ndim, torch.arange(table.shape[rest[0]])[slice(*[*rest[1:], None, None][:3])]
+    elif name == "index_select":
+        dim, picked = rest[0] % table.ndim, rest[1]
+    elif name == "index" and len(rest[0]) == 1:
+        dim, picked = 0, rest[0][0]
+    else:
+        return None
+    if isinstance(picked, Symbol) or picked.dtype != torch.int64 or math.prod(table.shape[:dim]) != 1:
+        return None
+    start = int(picked.min()) if picked.numel() else -1
+    stop = start + picked.numel()
+    if start < 0 or not torch.equal(picked.flatten(), torch.arange(start, stop)):
+        return None
+    if stop > table.shape[dim]:
+        raise IndexError(f"a table has {table.shape[dim]} rows, not {stop}")
+    weight = recorder.derive(slice_rows, recorder.weight(table, tuple(table.shape[dim:])), start, stop)
+    return Symbol(recorder, (*table.shape[:dim], *picked.shape, *table.shape[dim + 1 :]), Parameter(weight))
