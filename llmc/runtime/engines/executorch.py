@@ -2,41 +2,55 @@
 
 from __future__ import annotations
 
+import logging
 import os
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 import numpy as np
 
+from llmc.errors import UnsupportedError
 from llmc.runtime.engines.base import Engine, LoadedGraph, Port
 from llmc.runtime.manifest import GraphFile
 
-import_module("executorch")  # so that a missing extra is reported under its own name
-torch = import_module("torch")
+import_module("executorch")  # first, so that a missing extra is reported under its own name
+torch: Any = import_module("torch")
 # The public wrapper of this module imports ExecuTorch's whole compiler, which takes seconds.
-bindings = import_module("executorch.extension.pybindings._portable_lib")
+bindings: Any = import_module("executorch.extension.pybindings._portable_lib")
 import_module("executorch.kernels.quantized")
 
 _DTYPES = {2: np.int16, 4: np.int64, 6: np.float32}  # by ExecuTorch's ScalarType
+_STANDARD_ERROR = 2
+_loaded: WeakSet[_Method] = WeakSet()
 
 
 class ExecuTorchEngine(Engine):
+    _threads_chosen = False
+
     def devices(self) -> dict[str, str]:
         return {"cpu": "ExecuTorch's runtime"}
 
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
+        if problem := missing_backends(self.target.settings["backends"]):
+            raise UnsupportedError(f"{problem} Run the bundle with a build that has it, or export without --delegate.")
+        if not self._threads_chosen:
+            _choose_threads(self.threads)
+            self._threads_chosen = True
         entry = self.target.settings["files"][graph.file]
         data = str(self.folder / entry["data"]) if "data" in entry else None
-        with _log_captured():
-            if self.threads and self.threads != bindings._threadpool_get_thread_count():
-                bindings._unsafe_reset_threadpool(self.threads)
-            module = bindings._load_for_executorch(str(self.folder / graph.file), data)
-            return _Method(module, graph.method, entry["inputs"], entry["outputs"])
+        module = bindings._load_for_executorch(str(self.folder / graph.file), data)
+        method = _Method(module, graph.method, entry["inputs"], entry["outputs"])
+        _loaded.add(method)
+        return method
+
+
+def missing_backends(needed: Sequence[str]) -> str:
+    """Says which of these delegates the installed runtime lacks, if any."""
+    missing = sorted(set(needed) - set(bindings._get_registered_backend_names()))
+    return f"The ExecuTorch runtime installed here has no backend {', '.join(missing)}." if missing else ""
 
 
 class _Method:
@@ -49,13 +63,38 @@ class _Method:
         }
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        results = self._module.run_method(self._name, [torch.from_numpy(feed[name]) for name in self.inputs], False)
+        tensors = [torch.from_numpy(feed[name]) for name in self.inputs]
+        results = self._module.run_method(self._name, tensors, clone_outputs=False)
         return {name: result.numpy() for name, result in zip(self._outputs, results, strict=True)}
 
 
+def _choose_threads(wanted: int | None) -> None:
+    """A process has one pool, and loaded methods point into it: replacing it under them would crash."""
+    with _chatter_dropped():
+        present = bindings._threadpool_get_thread_count()
+        # The pool's own default counts the machine's cores, even those that this process may not use.
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present
+        count = wanted or min(present, allowed)
+        if count != present and not _loaded:
+            bindings._unsafe_reset_threadpool(count)
+            return
+    if wanted and wanted != present:
+        logging.getLogger("llmc").warning(
+            "Another ExecuTorch session is open, so this one shares its %d thread(s) in place of %d.", present, wanted
+        )
+
+
 @contextmanager
-def _log_captured() -> Iterator[None]:
-    yield
+def _chatter_dropped() -> Iterator[None]:
+    """Starting the pool prints what it finds out about the CPU, straight from C++."""
+    kept, sink = os.dup(_STANDARD_ERROR), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sink, _STANDARD_ERROR)
+    try:
+        yield
+    finally:
+        os.dup2(kept, _STANDARD_ERROR)
+        os.close(kept)
+        os.close(sink)
 
 
 ENGINE = ExecuTorchEngine

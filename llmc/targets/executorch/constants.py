@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from llmc.compiler.weights import QuantizedWeight, Weight, origin
 from llmc.targets.executorch.values import Value, constant
@@ -27,23 +28,25 @@ class Constants:
     def matrix(self, weight: Weight) -> Value:
         """In the float width that the weight is stored in."""
         dtype = torch.float16 if weight.bits == 16 else torch.float32
-        return self._once(weight, "matrix", lambda: _tiled(weight, lambda *rows: [weight.read_rows(*rows).to(dtype)]))[0]
+        return self._once(weight, "matrix", lambda: _tiled(weight, lambda *rows: [weight.read_rows(*rows).to(dtype)]))[
+            0
+        ]
 
-    def integers(self, weight: QuantizedWeight) -> Sequence[Value]:
+    def integers(self, weight: QuantizedWeight, padding: int = 0) -> Sequence[Value]:
         """A byte for each integer, and the scales: [rows, groups], or [rows] where a row has one."""
 
         def read(start: int, stop: int) -> list[Tensor]:
             integers, scales = weight.read_quantized(start, stop)
-            return [integers, scales if weight.grid.group_size else scales[:, 0]]
+            return [pad(integers, (0, padding)), scales if weight.grid.group_size else scales[:, 0]]
 
-        return self._once(weight, "integers", lambda: _tiled(weight, read))
+        return self._once(weight, f"integers+{padding}", lambda: _tiled(weight, read))
 
     def nibbles(self, weight: QuantizedWeight) -> Sequence[Value]:
         """As `embedding_4bit` takes them: plus 8, the even column in the high half, an odd width padded. And scales."""
 
         def read(start: int, stop: int) -> list[Tensor]:
             integers, scales = weight.read_quantized(start, stop)
-            halves = (torch.nn.functional.pad(integers, (0, weight.shape[1] % 2)) + 8).view(torch.uint8)
+            halves = (pad(integers, (0, weight.shape[1] % 2)) + 8).view(torch.uint8)
             return [halves[:, 0::2] << 4 | halves[:, 1::2], scales]
 
         return self._once(weight, "nibbles", lambda: _tiled(weight, read))

@@ -122,7 +122,9 @@ def _binary(op: str) -> Callable[..., Value]:
 
 
 RULES: dict[str, Callable[..., Value]] = {
-    **{op: _unary(op) for op in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "erf", "tanh", "sigmoid", "relu", "gelu")},
+    **{
+        op: _unary(op) for op in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "erf", "tanh", "sigmoid", "relu", "gelu")
+    },
     **{op: _binary(op) for op in ("add", "sub", "mul", "div")},
     "pow": _binary("pow.Tensor_Tensor"),
     "maximum": _binary("maximum.default"),

@@ -28,10 +28,13 @@ def linear(lowering: Lowering, node: Node, x: Value) -> Value:
         y = permute(values.matmul(_matrix(lowering, weight), permute(rows, 1, 0)), 1, 0)
         y = binary("add", y, *bias) if bias else y
     else:
+        matrix = _matrix(lowering, weight)
+        if padding := matrix.shape[1] - weight.shape[1]:
+            rows = values.concat([rows, narrow(rows, 1, 0, padding)], 1)
         if form.activations == "dynamic int8" and isinstance(weight, QuantizedWeight):
             # A partitioner looks for a chain of its own in front of each product.
             rows = lowering.once(through_int8, rows) if form.kernels == "xnnpack" else through_int8(rows)
-        y = values.linear(rows, _matrix(lowering, weight), *bias)
+        y = values.linear(rows, matrix, *bias)
     return view(y, *x.shape[:-1], weight.rows)
 
 
@@ -43,14 +46,17 @@ def _matrix(lowering: Lowering, weight: Weight) -> Value:
         # The only portable kernel that reads two weights a byte is the table look-up, so it looks up every row.
         every_row = Value("aten.arange.start_step", (weight.rows,), torch.int64, (0, weight.rows))
         return _look_up(constants, weight, every_row)
-    integers, scales = constants.integers(weight)
-    zeros, grid = constant(torch.zeros(scales.shape, dtype=torch.int8 if weight.grid.group_size else torch.int64)), weight.grid
+    grid = weight.grid
+    # XNNPACK gives wrong results for 4-bit rows of odd width.
+    integers, scales = constants.integers(weight, weight.shape[1] % 2 if grid.bits == 4 else 0)
+    zeros = constant(torch.zeros(scales.shape, dtype=torch.int8 if grid.group_size else torch.int64))
     limits = (grid.lowest, grid.highest, torch.int8)
+    args: tuple[object, ...]
     if grid.group_size:
-        args = (integers, scales, zeros, *limits, grid.group_size, torch.float32)
-        return Value("quantized_decomposed.dequantize_per_channel_group.default", weight.shape, args=args)
-    args = (integers, scales, None if kernels == "portable" else zeros, 0, *limits)
-    return Value("quantized_decomposed.dequantize_per_channel.default", weight.shape, args=args)
+        op, args = "dequantize_per_channel_group", (zeros, *limits, grid.group_size, torch.float32)
+    else:
+        op, args = "dequantize_per_channel", (None if kernels == "portable" else zeros, 0, *limits)
+    return Value(f"quantized_decomposed.{op}.default", integers.shape, args=(integers, scales, *args))
 
 
 def embedding(lowering: Lowering, node: Node, ids: Value) -> Value:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +20,10 @@ _NO_KERNEL = "dequantize_per_channel_group"
 
 def partitioned(methods: Mapping[str, Method], delegate: Delegate, stage: str, config: Any) -> Any:
     """The finished program."""
+    partitioners = {name: delegate.partitioners(stage) for name in methods}
     lowered = vendor.exir.to_edge_transform_and_lower(
         {name: _traced(method) for name, method in methods.items()},
-        partitioner={name: delegate.partitioners(stage) for name in methods},
+        partitioner=partitioners,
         compile_config=vendor.edge_config(),
     )
     for name in methods:
@@ -36,6 +39,13 @@ def partitioned(methods: Mapping[str, Method], delegate: Delegate, stage: str, c
                 "Choose a precision that it supports, or leave out --delegate."
             )
     return lowered.to_executorch(config)
+
+
+def backends_of(path: Path) -> set[str]:
+    """The delegates that a `.pte` file calls."""
+    with path.open("rb") as file:
+        program = vendor.read_program(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return {delegate.id for plan in program.execution_plan for delegate in plan.delegates}
 
 
 def _traced(method: Method) -> torch.export.ExportedProgram:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import torch
@@ -29,6 +29,16 @@ from llmc.targets.executorch.values import Dims, Method, Value, reachable
 DELEGATE_CALL = "delegate"  # its arguments are a lowered module and that module's inputs
 
 
+class _Signature(ExportGraphSignature):
+    """Its base rebuilds these tables at every look-up, which makes lowering quadratic in the number of layers."""
+
+    inputs_to_buffers = cached_property(vars(ExportGraphSignature)["inputs_to_buffers"].fget)
+    inputs_to_parameters = cached_property(vars(ExportGraphSignature)["inputs_to_parameters"].fget)
+    inputs_to_lifted_tensor_constants = cached_property(
+        vars(ExportGraphSignature)["inputs_to_lifted_tensor_constants"].fget
+    )
+
+
 def exported_program(method: Method, edge: bool = True) -> ExportedProgram:
     """In ExecuTorch's edge dialect, or else in ATen's. Nothing that `method.inputs` depend on is included."""
     given = set(method.inputs)
@@ -46,7 +56,7 @@ def exported_program(method: Method, edge: bool = True) -> ExportedProgram:
     return ExportedProgram(
         root=builder.root,
         graph=builder.graph,
-        graph_signature=ExportGraphSignature(builder.specs, results),
+        graph_signature=(_Signature if edge else ExportGraphSignature)(builder.specs, results),
         state_dict=builder.buffers,
         range_constraints={},
         module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *structures))],

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from llmc.compiler.capabilities import Capabilities
-from llmc.compiler.ir import Program, Stage
+from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
-from llmc.compiler.weights import Weight, origin
+from llmc.compiler.weights import QuantizedWeight, Weight, origin
 from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
+from llmc.inputs.precision import Precision
 from llmc.passes.activations import ObserveRanges, ShrinkFirstToken
 from llmc.runtime.manifest import GraphFile, TargetEntry
-from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
+from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_name, stage_entry
+from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
 from llmc.targets.executorch.form import TIED_FILE, Form, file_name, input_names, output_names
 from llmc.targets.executorch.lowering import RULES
@@ -36,11 +38,24 @@ class ExecuTorchTarget(Target):
             )
         self.form = Form.of(options.precision, options.delegate is not None)
         self.delegate = Delegate.find(options.delegate) if options.delegate else None
+        # What the user's partitioner delegates to is known once its files exist.
+        self._backends = ["XnnpackBackend"] if self.form.kernels == "xnnpack" else []
 
     @property
     def computes(self) -> str:
-        bits = self.options.precision.weight_bits
-        return str(bits)
+        precision = self.options.precision
+        weights = f"int{precision.weight_bits} weights"
+        arithmetic = {
+            "static int16": f"{weights}; activations and the cache are rounded to calibrated int16 grids between ops",
+            "dynamic int8": f"{weights}; matrix products take int8, scaled on the fly per token; the rest is float32",
+            "float": "float16 weights, widened to float32" if precision == Precision.FP16 else "float32",
+        }
+        kernels = {
+            "xnnpack": "delegated to XNNPACK",
+            "portable": "each op runs in float32 on the portable kernels",
+            "delegate": "the delegate decides what its parts compute in",
+        }
+        return f"{arithmetic[self.form.activations]}; {kernels[self.form.kernels]}"
 
     def capabilities(self) -> Capabilities:
         dynamic = not self.form.static
@@ -53,6 +68,11 @@ class ExecuTorchTarget(Target):
             static_activations=self.form.static,
             max_file_bytes=2 * GIB,
         )
+
+    def objection(self, node: Node) -> str | None:
+        if self.form == Form("xnnpack", "float") and node.op == "linear" and isinstance(node.weight, QuantizedWeight):
+            return "XNNPACK takes integer weights only with 8-bit activations, as in A8W8"
+        return None
 
     def passes(self) -> list[Pass]:
         positions = max(shape.cache for shape in self.options.shapes)
@@ -71,17 +91,48 @@ class ExecuTorchTarget(Target):
             entries.append(stage_entry(stage, graphs))
             data = {"data": self.path(TIED_FILE)} if tied and stage.role != "chunk" else {}
             files[file] = {"inputs": input_names(stage), "outputs": output_names(stage), **data}
+        # Starting a worker takes longer than lowering a slice of the head, so those share one.
         ends = [stage for stage in program.stages if stage.role != "chunk"]
         jobs = [self._job(stage.name, [stage], ()) for stage in program.with_role("chunk")]
         jobs.append(self._job("embedding and head", ends, tied))
-        return Build(TargetEntry("executorch", self.computes, "returned", entries, settings={"files": files}), jobs)
+        settings = {"files": files, "backends": self._backends}
+        return Build(TargetEntry("executorch", self.computes, "returned", entries, settings=settings), jobs)
+
+    def finish(self, bundle: Path) -> None:
+        if self.delegate:
+            from llmc.targets.executorch.partitioned import backends_of
+
+            self._backends[:] = sorted(
+                {name for file in (bundle / self.name).glob("*.pte") for name in backends_of(file)}
+            )
+
+    def checking(self) -> Checking:
+        tolerance = {"static int16": 0.05, "dynamic int8": 0.15, "float": 0.001}[self.form.activations]
+        if self.delegate:
+            from llmc.runtime.engines.executorch import missing_backends
+
+            if problem := missing_backends(self._backends):
+                return Checking(tolerance, runs=False, note=f"{problem} The files were only compiled.")
+        if self.form.static:
+            # The portable kernels decode every weight at every step, so each further step is dear.
+            note = "" if self.delegate else "Run on the portable kernels, which round to int16 and compute in float32."
+            return Checking(tolerance, max_tokens=64, note=note)
+        return Checking(tolerance, int8_block=WHOLE_TOKEN if self.form.activations == "dynamic int8" else 0)
+
+    def engine_memory(self, stage: Stage) -> int:
+        return costs.running_memory(stage, self.form)
 
     def _job(self, name: str, stages: Sequence[Stage], tied: Sequence[Weight]) -> Job:
+        weights = {weight for stage in stages for weight in stage.graph.weights} - set(tied)
         return Job(
             name,
             partial(_write, stages, self.form, tied, self.delegate),
             makes=(*map(file_name, stages), *([TIED_FILE] if tied else [])),
             isolated=True,
+            memory=max(costs.lowering_memory(stage, self.form) for stage in stages),
+            size=sum(weight.nbytes for weight in weights)
+            + sum(costs.graph_bytes(stage, self.form) for stage in stages),
+            work=costs.STARTING_SECONDS + sum(costs.lowering_seconds(stage, self.form) for stage in stages),
         )
 
     def _tied_parts(self, program: Program) -> list[Weight]:
@@ -96,7 +147,15 @@ class ExecuTorchTarget(Target):
 def _write(
     stages: Sequence[Stage], form: Form, tied: Sequence[Weight], delegate: Delegate | None, folder: Path
 ) -> None:
-    from llmc.targets.executorch.files import write_stage
+    # Importing and lowering make millions of lasting objects, and the collector would walk them again and again.
+    gc.disable()
+    try:
+        from llmc.targets.executorch.files import write_stage
 
-    for stage in stages:
-        write_stage(stage, form, tied, delegate, folder)
+        gc.freeze()
+        for stage in stages:
+            write_stage(stage, form, tied, delegate, folder)
+            gc.collect()  # graphs are cycles, and hold their weights
+    finally:
+        gc.unfreeze()
+        gc.enable()

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from functools import cache
 from typing import Any
 
 # On import, torchao and ExecuTorch warn about GPU kernels and deprecations that have no bearing on an export.
@@ -17,6 +18,8 @@ try:
         from executorch.backends.xnnpack import xnnpack_preprocess
         from executorch.backends.xnnpack.utils.quant_utils import tag_as_implicit_q_dq
         from executorch.exir import passes
+        from executorch.exir._serialize import _dataclass
+        from executorch.exir._serialize._flatbuffer_program import _flatbuffer_to_program as read_program
         from executorch.exir._serialize._named_data_store import NamedDataStore
         from executorch.exir.backend.partitioner import Partitioner
         from executorch.exir.delegate import executorch_call_delegate
@@ -27,6 +30,9 @@ try:
         from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 finally:
     logging.disable(logging.NOTSET)
+
+# The serializer works out a class's type hints anew for each field of each object, which takes most of its time.
+_dataclass.get_type_hints = cache(_dataclass.get_type_hints)
 
 
 def edge_config() -> Any:
@@ -46,6 +52,7 @@ __all__ = [
     "exir",
     "ops",
     "passes",
+    "read_program",
     "tag_as_implicit_q_dq",
     "xnnpack_preprocess",
 ]

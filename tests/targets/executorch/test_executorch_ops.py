@@ -1,0 +1,203 @@
+"""Every op and weight format, on ExecuTorch's runtime against the interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from llmc.compiler.interpreter import run_graph
+from llmc.compiler.ir import OPS, ActivationRange, Graph, Node, Stage
+from llmc.compiler.ir.ops import attention_scores
+from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight, slice_rows
+from llmc.runtime.engines.executorch import ExecuTorchEngine
+from llmc.runtime.manifest import GraphFile, TargetEntry
+from llmc.runtime.stages import StageRunner
+from llmc.runtime.windows import Window
+from llmc.shapes import Shape
+from llmc.targets.base import graph_name, stage_entry
+from llmc.targets.executorch import vendor, xnnpack
+from llmc.targets.executorch.constants import Constants
+from llmc.targets.executorch.files import write_stage
+from llmc.targets.executorch.form import TIED_FILE, Form, input_names, output_names
+from llmc.targets.executorch.lowering import RULES, lower
+from tests.support.executorch_files import calls, methods
+
+WIDTH, CACHE = 64, 24
+WIDE, NARROW = Shape(8, CACHE), Shape(1, CACHE)
+WINDOWS = [Window(WIDE, 0, 8), Window(WIDE, 8, 5), Window(NARROW, 13, 1), Window(NARROW, 14, 1), Window(WIDE, 15, 8)]
+FLOAT, DYNAMIC = Form("xnnpack", "float"), Form("xnnpack", "dynamic int8")
+PORTABLE, STATIC = Form("portable", "float"), Form("portable", "static int16")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, scale=1.0):
+    return ArrayWeight(scale * torch.randn(shape))
+
+
+def op(name, *inputs, weights=None, **attrs):
+    return Node(name, inputs, attrs, weights or {})
+
+
+def linear(x, rows, store=lambda weight: weight):
+    matrix = random(rows, x.shape[-1], scale=x.shape[-1] ** -0.5)
+    return op("linear", x, weights={"weight": store(matrix), "bias": random(rows)})
+
+
+def on(bits, group_size):
+    return lambda weight: RoundedWeight(weight, Grid(bits, group_size, signed_scales=False, bfloat16_scales=True))
+
+
+def attention(x, slot, *, key_heads=2, value_size=16, pairs=8, interleaved=False, **attrs):
+    angles = torch.arange(CACHE)[:, None] * torch.rand(pairs)
+    tables = {"cos": ArrayWeight(angles.cos()), "sin": ArrayWeight(angles.sin())}
+    query, key = (linear(x, heads * 16).reshaped((heads, 16)) for heads in (4, key_heads))
+    query, key = (op("rope", part, weights=tables, interleaved=interleaved) for part in (query, key))
+    value = linear(x, key_heads * value_size).reshaped((key_heads, value_size))
+    return op("attention", query, key, value, scale=0.25, slot=slot, **attrs)
+
+
+def attentions(x):
+    return [
+        attention(x, 0),
+        attention(x, 1, key_heads=4, window=5),
+        attention(x, 2, key_heads=1, value_size=6, softcap=1.5),
+        attention(x, 3, pairs=3),
+        attention(x, 4, pairs=5, interleaved=True, window=3),
+    ]
+
+
+def other_ops(x):
+    positive = op("add", op("abs", x), op("constant", weights={"weight": ArrayWeight(torch.tensor([0.5]))}))
+    grid = x.reshaped((4, 16))
+    signed = ("neg", "exp", "erf", "tanh", "sigmoid", "softplus", "relu", "silu", "gelu", "gelu_tanh")
+    return [
+        *(op(name, x) for name in signed),
+        *(op(name, positive) for name in ("log", "sqrt", "rsqrt")),
+        *(op(name, x, positive) for name in ("sub", "mul", "div", "maximum", "minimum")),
+        op("pow", positive, op("tanh", x)),
+        op("add", grid, op("position", weights={"weight": random(CACHE, 4, 16)})),
+        op("sub", op("constant", weights={"weight": random(4, 1)}), grid),
+        op("rms_norm", grid, weights={"weight": random(16)}, eps=0.1),
+        op("layer_norm", grid, weights={"weight": random(16), "bias": random(16)}, eps=0.1),
+        op("layer_norm", x, eps=1e-5),
+        op("transpose", x.reshaped((2, 4, 8)), order=(2, 0, 1)),
+        op("concat", op("slice", grid, axis=0, start=2, stop=4), grid, axis=0),
+        op("mean", grid, axis=0),
+        linear(grid, 5),
+    ]
+
+
+def with_ranges(graph, x):
+    seen = {}
+    run_graph(graph, x, observe=seen.__setitem__)
+
+    def measured(original, node):
+        scores = None
+        if node.op == "attention":
+            raw = attention_scores(node.with_attrs(softcap=0.0), *(seen[item] for item in original.inputs[:2]))
+            scores = (float(raw.min()), float(raw.max()))
+        values = seen.get(original, x)
+        return node.replace(range=ActivationRange(float(values.min()), float(values.max()), 1.0, {}, scores))
+
+    return graph.rebuild(measured)
+
+
+def run_stage(folder, stage, form, x, tied=()):
+    write_stage(stage, form, tied, None, folder)
+    file = f"{stage.name}.pte"
+    graphs = [GraphFile(s.tokens, s.cache, file, graph_name(stage, s.tokens, s.cache)) for s in stage.shapes]
+    ports = {"inputs": input_names(stage), "outputs": output_names(stage), **({"data": TIED_FILE} if tied else {})}
+    entry = stage_entry(stage, graphs)
+    target = TargetEntry("executorch", "", "returned", [entry], settings={"files": {file: ports}, "backends": []})
+    runner = StageRunner(ExecuTorchEngine(folder, None, target, None), entry)
+    return np.concatenate([runner.run(window.take(x.numpy()), window)[: window.count] for window in WINDOWS])
+
+
+def errors(folder, body, form, width=WIDTH):
+    """The largest error of each of `body`'s results, relative to the result's largest value."""
+    x, results = torch.randn(WINDOWS[-1].end, width), body(op("input", shape=(width,)))
+    graph = Graph(op("concat", *(node.reshaped((node.size,)) for node in results), axis=0))
+    stage = Stage("chunk0", "chunk", with_ranges(graph, x), (WIDE, NARROW))
+    actual, expected = torch.from_numpy(run_stage(folder, stage, form, x)), run_graph(graph, x)
+    sizes = [node.size for node in results]
+    parts = zip(results, actual.split(sizes, 1), expected.split(sizes, 1), strict=True)
+    return {f"{n} {node.op}": float((a - b).abs().max() / b.abs().max()) for n, (node, a, b) in enumerate(parts)}
+
+
+def over(limit, found):
+    return {name: error for name, error in found.items() if not error <= limit}
+
+
+def test_every_op_has_a_rule_and_a_case_here():
+    x = op("input", shape=(WIDTH,))
+    used = {node.op for result in (*attentions(x), *other_ops(x)) for node in Graph(result)}
+    assert used | {"embedding"} == set(OPS) == set(RULES)
+
+
+@pytest.mark.parametrize("body", [attentions, other_ops])
+@pytest.mark.parametrize(("form", "limit"), [(FLOAT, 2e-5), (PORTABLE, 2e-5), (STATIC, 3e-3)], ids=str)
+def test_ops_match_the_interpreter(tmp_path, body, form, limit):
+    assert not over(limit, errors(tmp_path, body, form))
+
+
+def test_static_activations_are_really_rounded(tmp_path):
+    [error] = errors(tmp_path, lambda x: [op("neg", x)], STATIC).values()
+    assert 1e-5 < error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("form", "width", "formats", "limit"),
+    [
+        (DYNAMIC, 256, [on(4, 32), on(4, 64), on(4, 128), on(4, 256), on(4, None), on(8, None)], 0.015),
+        (DYNAMIC, 43, [on(4, None), on(8, None), HalfWeight], 0.015),
+        (FLOAT, 43, [HalfWeight], 1e-5),
+        (STATIC, 64, [on(4, None), on(8, None), HalfWeight], 3e-4),
+        (STATIC, 43, [on(4, None), on(8, None)], 3e-4),
+    ],
+)
+def test_weight_formats(tmp_path, form, width, formats, limit):
+    assert not over(limit, errors(tmp_path, lambda x: [linear(x, 19, store) for store in formats], form, width))
+
+
+def test_quantized_products_on_both_sides_of_a_portable_op(tmp_path):
+    def gated(x):
+        return [op("mul", op("erf", linear(x, 32, on(4, 32))), linear(x, 32, on(4, 32)))]
+
+    assert not over(0.02, errors(tmp_path, gated, DYNAMIC))
+    steps = calls(methods(tmp_path / "chunk0.pte")["chunk0_1t24c"])
+    assert steps == ["XnnpackBackend", "aten::erf", "XnnpackBackend"]
+
+
+@pytest.mark.parametrize("parts", [0, 3])
+@pytest.mark.parametrize(
+    ("width", "store"),
+    [(43, lambda table: table), (43, HalfWeight), (43, on(8, None)), (43, on(4, None)), (64, on(4, 32))],
+)
+def test_embedding_rows_are_exact(tmp_path, width, store, parts):
+    table = store(random(30, width))
+    graph = Graph(op("embedding", op("input", shape=()), weights={"weight": table}))
+    ids = torch.tensor([0, 29, 9, 10, 19, 20, *range(1, 18)])
+    stage = Stage("embedding", "embedding", graph, (Shape(8, 0), Shape(1, 0)))
+    tied = [slice_rows(table, 10 * part, 10 * part + 10) for part in range(parts)]
+    np.testing.assert_array_equal(run_stage(tmp_path, stage, DYNAMIC, ids, tied), run_graph(graph, ids))
+
+
+def test_skipping_the_backends_passes_changes_no_byte(monkeypatch):
+    x = op("rms_norm", op("input", shape=(WIDTH,)), weights={"weight": random(WIDTH)}, eps=0.1)
+    mixed = attention(op("silu", linear(x, WIDTH, on(4, 32))), 0).reshaped((WIDTH,))
+    stage = Stage("chunk0", "chunk", Graph(linear(mixed, WIDTH, on(8, None))), (NARROW,))
+    serialized, pairs = xnnpack.serialized, []
+
+    def both_ways(program, store):
+        own = serialized(program, store)
+        stock = vendor.xnnpack_preprocess.XnnpackBackend.preprocess(program, [])
+        pairs.append((own, stock.processed_bytes))
+        return own
+
+    monkeypatch.setattr(xnnpack, "serialized", both_ways)
+    xnnpack.delegated(lower(stage, NARROW, DYNAMIC, Constants()), vendor.NamedDataStore())
+    [(own, stock)] = pairs
+    assert own == stock
