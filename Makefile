@@ -25,8 +25,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev  ## Measure llmc beside its peers: make bench TEXT=wikitext2-test.txt
-	$(BIN)/python -m tools.bench --text "$(TEXT)" $(BENCH_FLAGS)
+bench: $(VENV)/.dev  ## Measure llmc beside its peers: make bench TEXT=test.txt CALIBRATION_TEXT=valid.txt
+	$(BIN)/python -m tools.bench --text "$(TEXT)" --calibration-text "$(CALIBRATION_TEXT)" $(SECTIONS)
 
 clean:
 	rm -rf $(VENV) .bench out

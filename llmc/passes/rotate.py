@@ -1,4 +1,4 @@
-"""Orthogonal rotations folded into the weights. They spread outliers, which rounding handles badly, over all channels."""
+"""Orthogonal rotations folded into the weights. They spread outliers, which round badly, over all channels."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""Measures llmc beside its peers, and writes the tables and charts of the docs."""

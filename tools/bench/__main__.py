@@ -1,0 +1,42 @@
+"""python -m tools.bench --text FILE [SECTION ...]"""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from tools.bench import accuracy, exporting, running
+from tools.bench.workspace import MODELS, ROOT, Workspace
+
+_BESIDE_PEERS = ("135M", "1.7B")
+
+SECTIONS = {
+    **{f"export-{size}": partial(exporting.export_speed, size=size) for size in _BESIDE_PEERS},
+    **{f"run-{size}": partial(running.generation_speed, size=size) for size in _BESIDE_PEERS},
+    **{f"peer-accuracy-{size}": partial(accuracy.peers, size=size) for size in _BESIDE_PEERS},
+    **{f"accuracy-{size}": partial(accuracy.by_method, size=size) for size in MODELS},
+    "sizes": accuracy.by_size,
+    "calibration": accuracy.calibration_cost,
+    "growth": exporting.growth,
+    "large-calibration": exporting.large_calibration,
+}
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+@click.option("--text", type=_FILE, required=True, help="WikiText-2's test split, in its word-level form.")
+@click.option("--calibration-text", type=_FILE, help="Its validation split.")
+@click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--folder", type=click.Path(resolve_path=True, path_type=Path), default=ROOT / ".bench")
+def main(sections: tuple[str, ...], text: Path, calibration_text: Path | None, repeats: int, folder: Path) -> None:
+    """Runs the named sections, or all. Each rewrites its table in docs/. Leave the machine idle meanwhile."""
+    if not sections and calibration_text is None:
+        raise click.UsageError("The whole benchmark needs --calibration-text too.")
+    for name in sections or SECTIONS:
+        SECTIONS[name](Workspace(folder, text, calibration_text, repeats))
+
+
+main()

@@ -1,0 +1,106 @@
+"""Size and KL by method, and what calibration costs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from tools.bench import pages
+from tools.bench.exporting import PEER_OF, exporters
+from tools.bench.measure import measure
+from tools.bench.running import DRIVERS
+from tools.bench.workspace import ROOT, Workspace, folder_megabytes
+
+_OTHER_TEXTS = ("code", "chat", "maths", "languages")
+_A8W4 = ("-p", "A8W4", "--no-verify")
+
+
+def _figures(workspace: Workspace, name: str, found: dict[str, Any]) -> list[str]:
+    return [f"{folder_megabytes(workspace.output(name)):,.1f}", f"{found['kl']:.3f}", f"{found['top1']:.0%}"]
+
+
+def _scored(workspace: Workspace, model: Path, *flags: object) -> list[str]:
+    workspace.export(model, "scored", *flags)
+    return _figures(workspace, "scored", workspace.score("scored", model))
+
+
+def _score_peer(workspace: Workspace, peer: str, model: Path, name: str) -> list[str]:
+    command = [workspace.peer_python(peer), DRIVERS / "score_peer.py", model, workspace.output(name), workspace.text]
+    return _figures(workspace, name, measure(command).result)
+
+
+def _calibration_text(workspace: Workspace) -> Path:
+    if workspace.calibration_text is None:
+        raise SystemExit("This section calibrates on WikiText's validation split. Name it with --calibration-text.")
+    return workspace.calibration_text
+
+
+def by_method(workspace: Workspace, size: str) -> None:
+    model = workspace.model(size)
+    methods = {
+        "A8W4 `rtn`": (*_A8W4, "--method", "rtn"),
+        "A8W4 `gptq`": _A8W4,
+        "A16W8 `rtn`": ("-p", "A16W8", "--no-verify"),
+    }
+    rows = [[label, *_scored(workspace, model, *flags)] for label, flags in methods.items()]
+    pages.publish(f"accuracy {size}", pages.table([size, "MB", "KL", "top-1"], rows))
+
+
+def peers(workspace: Workspace, size: str) -> None:
+    model, commands, rows = workspace.model(size), exporters(workspace, size), []
+    for target, peer in PEER_OF.items():
+        ours, theirs = f"llmc-{target}-{size}", f"{peer}-{size}"
+        for name in (ours, theirs):
+            if not workspace.output(name).exists():
+                commands[name]()
+        rows.append([f"llmc -t {target}", *_figures(workspace, ours, workspace.score(ours, model))])
+        rows.append([peer, *_score_peer(workspace, peer, model, theirs)])
+    pages.publish(f"peer accuracy {size}", pages.table([f"{size}, data-free", "MB", "KL", "top-1"], rows))
+
+
+def by_size(workspace: Workspace) -> None:
+    model = workspace.model("135M")
+    cases = {
+        "`--method rtn --group-size 32`": ("--method", "rtn", "--group-size", 32),
+        "`--max-size 92MB`, calibrated on WikiText": ("--max-size", "92MB", "-d", _calibration_text(workspace)),
+        "`--max-size 105MB`, calibrated on `general`": ("--max-size", "105MB"),
+    }
+    rows = []
+    for label, flags in cases.items():
+        figures = _scored(workspace, model, *_A8W4, *flags)
+        others = (
+            workspace.score("scored", model, ROOT / "tools" / "texts" / f"{kind}.txt", 4) for kind in _OTHER_TEXTS
+        )
+        rows.append([label, *figures, *(f"{found['kl']:.3f}" for found in others)])
+    header = ["135M at A8W4", "MB", "KL", "top-1", *(f"KL, {kind}" for kind in _OTHER_TEXTS)]
+    pages.publish("sizes", pages.table(header, rows))
+
+
+def calibration_cost(workspace: Workspace) -> None:
+    model, text = workspace.model("135M"), _calibration_text(workspace)
+    flags = (*_A8W4, "-d", text, "--calibration-tokens", 8192, "--calibration-window", 256)
+    script = [workspace.peer_python("optimum-intel"), DRIVERS / "calibrate_nncf.py"]
+    peer = measure([*script, model, workspace.output("nncf", fresh=True), text])
+    first = workspace.export(model, "calibrated", *flags, cold=True)
+    manifest = (workspace.output("calibrated") / "manifest.json").read_bytes()
+
+    command = ("export", model, "-o", workspace.output("calibrated"), "--force", *flags)
+    rerun = workspace.llmc(*command, cache="cold-cache")
+    workspace.output("cold-cache", fresh=True)
+    workspace.llmc(*command, cache="cold-cache", kill_at=0.7 * first.seconds)
+    resumed = workspace.llmc(*command, cache="cold-cache")
+    same = manifest == (workspace.output("calibrated") / "manifest.json").read_bytes()  # it holds every file's hash
+
+    scores = _figures(workspace, "calibrated", workspace.score("calibrated", model))
+    runs = {
+        "optimum-intel, AWQ and scale estimation": (peer, _score_peer(workspace, "optimum-intel", model, "nncf")),
+        "llmc `gptq`": (first, scores),
+        f"the same, resumed after a kill at 70% ({'same' if same else 'DIFFERENT'} bytes)": (resumed, [""] * 3),
+        "the same, run again unchanged": (rerun, [""] * 3),
+    }
+    rows = [
+        [label, f"{run.seconds:.1f}", f"{run.seconds / first.seconds:.2f}", f"{run.mebibytes:,.0f}", *figures]
+        for label, (run, figures) in runs.items()
+    ]
+    header = ["135M, 32 windows of 256 tokens", "seconds", "over llmc's", "peak MiB", "MB", "KL", "top-1"]
+    pages.publish("calibration", pages.table(header, rows))

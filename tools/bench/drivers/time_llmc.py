@@ -1,0 +1,15 @@
+"""Reads [prompt, new tokens] lines, and answers each with [seconds to the first token, seconds for the rest]."""
+
+import json
+import sys
+import time
+
+import llmc
+
+session = llmc.load(sys.argv[1], threads=int(sys.argv[2]))
+for line in sys.stdin:
+    prompt, count = json.loads(line)
+    began = time.perf_counter()
+    times = [time.perf_counter() for _ in session.generate(prompt, count, temperature=0, stop_ids=[], draft=False)]
+    assert len(times) == count
+    print(json.dumps([times[0] - began, times[-1] - times[0]]), flush=True)

@@ -1,0 +1,68 @@
+"""Writes results into the docs, between markers, and draws the charts."""
+
+from __future__ import annotations
+
+import platform
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from tools.bench.workspace import ROOT
+
+DOCS = ROOT / "docs"
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, and the range if there is more than one value."""
+    middle = f"{statistics.median(values):,.{digits}f}"
+    return middle if len(values) == 1 else f"{middle} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    """Of runs that were made one after the other."""
+    return spread([a / b for a, b in zip(numerators, denominators, strict=True)], 2)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    info = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    vectors = ", AVX-512" if "avx512f" in info else ", AVX2" if "avx2" in info else ""
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{psutil.cpu_count()} cores of {name[1] if name else platform.processor()}{vectors}, {memory:.0f} GiB"
+
+
+def publish(block: str, text: str) -> None:
+    """Replaces what stands between `<!-- bench: BLOCK -->` and `<!-- end -->`."""
+    pattern = re.compile(rf"(<!-- bench: {re.escape(block)} -->\n).*?(<!-- end -->)", re.DOTALL)
+    print(f"\n{block}\n{text}\n", flush=True)
+    for page in DOCS.rglob("*.md"):
+        if pattern.search(before := page.read_text()):
+            page.write_text(pattern.sub(lambda match: f"{match[1]}{text}\n\nOn {hardware()}.\n{match[2]}", before))
+
+
+def bar_chart(name: str, title: str, panels: Mapping[str, Mapping[str, float]]) -> None:
+    """One panel for each measure, with a bar for each tool."""
+    import matplotlib
+
+    matplotlib.use("svg")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "llmc", "font.size": 10})
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(1, len(panels), figsize=(9, 2.2), sharey=True, layout="constrained")
+    for axis, (measure, values) in zip(axes, panels.items(), strict=True):
+        colours = ["#2563eb" if tool.startswith("llmc") else "#9ca3af" for tool in values]
+        axis.bar_label(axis.barh(list(values), list(values.values()), color=colours), fmt="{:,.0f}", padding=3)
+        axis.set(title=measure, xticks=[], xlim=(0, 1.2 * max(values.values())), frame_on=False)
+        axis.tick_params(length=0)
+    axes[0].invert_yaxis()
+    figure.suptitle(title, fontweight="bold")
+    (DOCS / "charts").mkdir(exist_ok=True)
+    figure.savefig(DOCS / "charts" / f"{name}.svg", metadata={"Date": None})

@@ -1,0 +1,91 @@
+"""The benchmark's folder: the peers' environments, the models, and every tool's exports."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tools.bench.measure import Measurement, measure
+
+ROOT = Path(__file__).parents[2]
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+
+_TORCH = "torch==2.13.0"
+_PEERS = {
+    "onnxruntime-genai": ["onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "transformers==5.27.1"],
+    "optimum-intel": ["optimum-intel==2.2.*", "nncf==3.4.0", "openvino==2026.4.1", "openvino-genai==2026.4.1.0"],
+}
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+    text: Path  # to score on
+    calibration_text: Path | None
+    repeats: int
+
+    def peer_python(self, name: str) -> Path:
+        environment = self.folder / "environments" / name
+        python, stamp = environment / "bin" / "python", environment / "installed.json"
+        if not stamp.exists() or json.loads(stamp.read_text()) != _PEERS[name]:
+            venv.create(environment, with_pip=True, clear=True)
+            pip = [str(python), "-m", "pip", "--quiet"]
+            subprocess.run([*pip, "install", _TORCH], check=True)
+            subprocess.run([*pip, "install", _TORCH, *_PEERS[name]], check=True)
+            # The torchvision that comes along does not import beside a CPU build of torch.
+            subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
+            stamp.write_text(json.dumps(_PEERS[name]))
+        return python
+
+    def model(self, size: str) -> Path:
+        from llmc.compiler.checkpoint import open_checkpoint
+
+        checkpoint = open_checkpoint(MODELS[size])
+        checkpoint.fetch_weights()
+        return checkpoint.folder
+
+    def random_model(self, name: str, layers: int) -> Path:
+        folder = self.folder / "models" / f"{name}-{layers}"
+        if not folder.exists():
+            command = [sys.executable, ROOT / "tools" / "random_checkpoint.py", name, folder, "--layers", str(layers)]
+            subprocess.run(command, check=True)
+        return folder
+
+    def output(self, name: str, fresh: bool = False) -> Path:
+        folder = self.folder / "exports" / name
+        if fresh:
+            shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def llmc(self, *arguments: object, cache: str = "cache", kill_at: float | None = None) -> Measurement:
+        command = [sys.executable, "-m", "llmc", *arguments, "--json"]
+        return measure(command, {"LLMC_CACHE": str(self.output(cache))}, kill_at)
+
+    def export(self, model: Path, name: str, *flags: object, cold: bool = False) -> Measurement:
+        """With `cold`, from an empty cache."""
+        cache = self.output("cold-cache", fresh=True).name if cold else "cache"
+        return self.llmc("export", model, "-o", self.output(name), "--force", *flags, cache=cache)
+
+    def score(self, name: str, model: Path, text: Path | None = None, windows: int = 8) -> dict[str, Any]:
+        arguments = ["--model", model, "--text", text or self.text, "--windows", windows]
+        return self.llmc("verify", self.output(name), *arguments).result
+
+    def peer_export(self, peer: str, model: Path, name: str) -> Measurement:
+        python, output = self.peer_python(peer), self.output(name, fresh=True)
+        if peer == "onnxruntime-genai":
+            scratch = self.output("builder-cache", fresh=True)
+            builder = [python, "-m", "onnxruntime_genai.models.builder", "-c", scratch]
+            return measure([*builder, "-i", model, "-o", output, "-p", "int4", "-e", "cpu"])
+        flags = "--task text-generation-with-past --weight-format int4 --sym --ratio 1.0 --group-size 64"
+        return measure([python.with_name("optimum-cli"), "export", "openvino", "-m", model, *flags.split(), output])
+
+
+def folder_megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
