@@ -1,0 +1,185 @@
+"""Whole tiny models through Qualcomm's compiler, its emulator and the CPU."""
+
+import json
+import logging
+import shutil
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError
+
+import numpy as np
+import onnx
+import pytest
+
+import llmc
+from llmc.compiler.pipeline import Pass
+from llmc.errors import InputError, UnsupportedError
+from llmc.runtime.engines import qnn as engine
+from llmc.runtime.engines.qnn_support import CHIPS
+from llmc.targets.qnn import target
+from tests.support.families import FAMILIES, family_model
+from tests.support.models import BOS_ID, reference_logits, tiny_model
+from tests.support.outliers import huge_first_positions, huge_key_bias, huge_start_token
+from tests.support.programs import divergence, random_ids
+from tests.support.qnn_integers import read_integers
+
+IDS = random_ids(26, vocabulary=298)  # three windows of 8, then two single steps
+SETTINGS = {"targets": ["qnn"], "precision": "A16W8", "shapes": "8t32c,1t32c", "calibration_tokens": 2048}
+
+
+def export(model, folder, **options):
+    return llmc.export(model, output=folder / "bundle", **SETTINGS | {"verify": False} | options)
+
+
+def logits(bundle, ids=IDS, **placement):
+    return llmc.load(bundle.path, target="qnn", **{"device": "npu"} | placement).logits(ids)
+
+
+def verification(bundle):
+    return json.loads((bundle.path / "report.json").read_text())["verification"]["targets"]["qnn"]
+
+
+def binaries(bundle):
+    return sorted(path.name for path in (bundle.path / "qnn").glob("*.bin"))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def shared(llama, tmp_path_factory):
+    return export(llama, tmp_path_factory.mktemp("shared"), chunks=2, socs=["sm8650"], verify=True)
+
+
+@pytest.fixture(scope="module")
+def unshared(llama, tmp_path_factory):
+    """A16W4 by the default method, beside another target."""
+    options = {"precision": "A16W4", "group_size": 32, "targets": ["qnn", "onnx"], "share_weights": False}
+    return export(llama, tmp_path_factory.mktemp("unshared"), socs=["sm8750"], verify=True, **options)
+
+
+@pytest.mark.parametrize("placement", [{}, {"device": "cpu"}, {"offload": 1}], ids=str)
+def test_matches_transformers_wherever_it_runs(llama, shared, placement):
+    assert divergence(reference_logits(llama, IDS), logits(shared, **placement)) < 0.002
+
+
+def test_shared_binaries_are_never_given_to_the_emulator(shared, caplog):
+    assert binaries(shared) == ["chunk0.sm8650.bin", "chunk1.sm8650.bin", "head0.sm8650.bin"]
+    with caplog.at_level(logging.INFO, "llmc"):
+        assert list(llmc.load(shared.path, device="npu").generate(IDS[:9], max_new_tokens=3, temperature=0))
+    assert "Hexagon emulator" in caplog.text and "cannot load binaries that share weights" in caplog.text
+    found = verification(shared)
+    assert found["device"] == "npu" and "were only compiled, for sm8650" in found["note"]
+
+
+def test_each_compiled_graph_is_one_npu_node_and_the_bundle_names_no_folder(shared):
+    for stage in shared.manifest.targets["qnn"].stages[1:]:
+        for graph in stage.graphs:
+            [node] = onnx.load(shared.path / graph.compiled["sm8650"]).graph.node
+            assert node.op_type == "EPContext" and f"{stage.name}.sm8650.bin".encode() in node.SerializeToString()
+    root = str(shared.path.parents[1]).encode()
+    assert not [file for file in (shared.path / "qnn").iterdir() if root in file.read_bytes()]
+
+
+def test_unshared_binaries_run_after_a_move_and_equal_the_portable_graphs(unshared, tmp_path, caplog, monkeypatch):
+    assert len(binaries(unshared)) == 4 and "ran the binaries for sm8750" in verification(unshared)["note"]
+    moved = shutil.copytree(unshared.path, tmp_path / "moved")
+    with caplog.at_level(logging.INFO, "llmc"):
+        compiled = llmc.load(moved, device="npu").logits(IDS)
+        assert "Running the binaries for sm8750" in caplog.text and "portable" not in caplog.text
+        monkeypatch.setattr(engine, "version", lambda _: "99")
+        np.testing.assert_array_equal(logits(unshared), compiled)
+        assert "another version" in caplog.text
+
+
+def test_four_bit_weights_are_those_of_the_other_target(unshared):
+    floats = llmc.load(unshared.path, target="onnx").logits(IDS)
+    assert divergence(floats, logits(unshared)) < 0.002
+    matrices = read_integers(unshared)
+    assert {(matrix.min(), matrix.max()) for matrix in matrices[:14]} == {(-8, 7)}
+    assert matrices[-1].shape == (320, 64) and matrices[-1].max() == 127
+
+
+@pytest.mark.parametrize("make", [huge_start_token, huge_first_positions, huge_key_bias])
+def test_outliers_do_not_change_the_answer(make, tmp_path):
+    """Against the same weights with float activations."""
+    bundle = export(make(tmp_path / "model"), tmp_path, targets=["onnx", "qnn"])
+    floats, integers = llmc.load(bundle.path), llmc.load(bundle.path, target="qnn", device="npu")
+    for ids in ([BOS_ID, *IDS], IDS[:9]):
+        assert divergence(floats.logits(ids), integers.logits(ids)) < 0.003
+
+
+DEFAULT_FAMILIES = ("gemma2", "qwen3")  # sliding windows and soft caps; a norm on each head
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in DEFAULT_FAMILIES else pytest.param(name, marks=pytest.mark.full) for name in FAMILIES]
+)
+def test_family_matches_transformers_on_the_emulator(family, tmp_path):
+    model = family_model(tmp_path / "model", family)
+    expected, found = reference_logits(model, IDS), logits(export(model, tmp_path, verify=True))
+    assert np.linalg.norm(found - expected) < 0.06 * np.linalg.norm(expected)
+
+
+def test_stages_too_slow_to_emulate_are_checked_on_the_cpu_and_the_report_says_so(llama, tmp_path, monkeypatch):
+    opened, real = [], engine.open_on_npu
+    monkeypatch.setattr(engine, "open_on_npu", lambda path, *more: opened.append(path.name) or real(path, *more))
+    monkeypatch.setattr(target, "_EMULATOR_SECONDS", 1.5)
+    bundle = export(llama, tmp_path, chunks=2, verify=True)
+    assert {name.partition("_")[0] for name in opened} == {"chunk0"} and not binaries(bundle)
+    assert "chunk1, head0 ran as portable graphs on the CPU" in verification(bundle)["note"]
+
+
+@dataclass(frozen=True)
+class UseSoftplus(Pass):
+    def rewrite(self, node):
+        return node.replace(op="softplus") if node.op == "silu" else None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"passes": [UseSoftplus()]}, "no op softplus"),
+        ({"precision": "A8W4"}, "Choose from A16W4, A16W8"),
+        ({"socs": ["sm8450"]}, "Choose from sm8550"),
+        ({"precision": "A16W4", "group_size": 16}, "64, 32, 128, 256, channel"),
+        ({"calibration": "none", "calibration_tokens": None}, "needs calibration"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(llama, tmp_path, options, message):
+    with pytest.raises((InputError, UnsupportedError), match=message):
+        export(llama, tmp_path, **options)
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_without_the_package_export_says_what_to_install_and_the_cpu_still_runs(llama, shared, tmp_path, monkeypatch):
+    def missing(name):
+        raise PackageNotFoundError(name)
+
+    monkeypatch.setattr(target, "version", missing)
+    monkeypatch.setattr(engine, "version", missing)
+    with pytest.raises(UnsupportedError, match=r'pip install "\.\[qnn\]"'):
+        export(llama, tmp_path)
+    with pytest.raises(UnsupportedError, match="pip install onnxruntime-qnn"):
+        logits(shared)
+    assert divergence(reference_logits(llama, IDS), logits(shared, device="cpu")) < 0.002
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("chip", CHIPS)
+def test_each_chips_binaries_run(llama, chip, tmp_path):
+    options = {"precision": "A16W4", "method": "rtn", "shapes": "8t32c", "socs": [chip]}
+    bundle = export(llama, tmp_path, **options)
+    assert divergence(logits(bundle, device="cpu"), logits(bundle)) < 0.001
+
+
+@pytest.mark.full
+def test_more_shapes_do_not_store_the_weights_again(tmp_path):
+    model = tiny_model(tmp_path / "model", hidden_size=1024, intermediate_size=4096, num_hidden_layers=1)
+
+    def size(name, shapes):
+        bundle = export(model, tmp_path / name, shapes=shapes, socs=["sm8650"])
+        return sum(file.stat().st_size for file in (bundle.path / "qnn").iterdir())
+
+    assert size("three", "16t32c,8t32c,1t32c") < 1.05 * size("one", "8t32c")
