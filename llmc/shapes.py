@@ -9,6 +9,7 @@ from llmc.errors import InputError
 
 MAX_TOKENS = 16_384
 MAX_CACHE = 1_048_576
+MAX_DRAFT_STEP = 16  # checking a draft in a wider step costs more than the draft can save
 
 
 @dataclass(frozen=True, order=True)

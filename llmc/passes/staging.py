@@ -11,7 +11,7 @@ from llmc.compiler.ir import Graph, Node, Program, Stage
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import Sections, chain, crop_positions, even_ranges, slice_head, split_sections
 from llmc.errors import InputError
-from llmc.shapes import Shape
+from llmc.shapes import MAX_DRAFT_STEP, Shape
 from llmc.units import MIB, format_size
 
 # A chunk is what verification and vendor compilers hold at once, so `auto` keeps it about one large layer's size.
@@ -93,7 +93,8 @@ class AssignCache(Pass):
 class Specialize(Pass):
     """Lists each stage's static shapes, and cuts the position tables to the largest cache.
 
-    The head gets a one-token graph, which is all that generation runs, and with `wide_head` one for many tokens.
+    The head gets a one-token graph, which is all that plain generation runs. `wide_head` adds one for many tokens, to
+    score text, and one for each step small enough to check drafts.
     """
 
     shapes: tuple[Shape, ...]
@@ -101,11 +102,11 @@ class Specialize(Pass):
 
     def run(self, program: Program, context: Context) -> Program:
         steps = sorted({shape.tokens for shape in self.shapes}, reverse=True)
-        head_step = min(steps[0], _WIDEST_HEAD) if self.wide_head else 1
+        wide = [min(steps[0], _WIDEST_HEAD), *(tokens for tokens in steps if tokens <= MAX_DRAFT_STEP)]
         by_role = {
             "embedding": [Shape(tokens, 0) for tokens in steps],
             "chunk": self.shapes,
-            "head": [Shape(tokens, 0) for tokens in dict.fromkeys([head_step, 1])],
+            "head": [Shape(tokens, 0) for tokens in dict.fromkeys([*(wide if self.wide_head else []), 1])],
         }
 
         def with_shapes(stage: Stage) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from llmc.errors import Error
 from llmc.runtime.engines.base import Engine, FlexibleModel
 from llmc.runtime.stages import StageRunner, engine_failure
 from llmc.runtime.windows import plan_windows
+from llmc.shapes import MAX_DRAFT_STEP
 
-MAX_DRAFT_STEP = 16  # checking a draft in a wider step costs more than the draft can save
 DEFAULT_FLEXIBLE_STEP = 256
 
 
