@@ -36,10 +36,10 @@ openvino.Core().compile_model(openvino.Model([ops.relu(x)], [x]), "NPU", options
 
 LAUNCHER = """#!/bin/sh
 # Windows Python with OpenVINO, under Wine. Written by llmc's tools/setup_npu_compiler.py.
-unset PYTHONPATH PYTHONHOME
+unset PYTHONPATH PYTHONHOME DISPLAY WAYLAND_DISPLAY
 export LC_ALL=C.UTF-8 WINEARCH=win64 WINEDEBUG=-all WINEPREFIX={prefix} WINEPATH={libraries}
-# Without wineboot, Wine starts none of its services: only its server, which ends with the last program.
-export WINEDLLOVERRIDES='mscoree,mshtml,wineboot.exe='
+# Wine's services are left out, so that only its server runs beside Python. It ends with the last program.
+export WINEDLLOVERRIDES='mscoree,mshtml,services.exe,winemenubuilder.exe='
 exec {wine} {python} "$@"
 """
 
