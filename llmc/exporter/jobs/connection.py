@@ -24,7 +24,7 @@ def connected(address: str) -> Iterator[ModuleType]:
     place = _host_and_port(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Ray reads these on import. By default it tries for minutes, and swaps a loopback address for the public one.
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
     if place and place[0] in _LOOPBACK:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:

@@ -26,7 +26,7 @@ from tests.support.ray_cluster import ENVIRONMENT, LocalNode
 @pytest.fixture(scope="module", autouse=True)
 def _quiet_ray():
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {**ENVIRONMENT, "RAY_NUM_REDIS_GET_RETRIES": "2"}.items():
+        for name, value in {**ENVIRONMENT, "RAY_NUM_REDIS_GET_RETRIES": "1"}.items():
             patch.setenv(name, value)
         constants = pytest.importorskip("ray._private.ray_constants")
         assert not constants.ENABLE_RAY_CLUSTER, "Ray was imported too early, and would look for a public address"
