@@ -113,7 +113,7 @@ def make_pass(name: str, options: Mapping[str, Any]) -> Any:
 
 def _checked(name: str, parameter: inspect.Parameter, value: Any) -> Any:
     # Inside a tuple, because pydantic takes no settings for a bare dataclass.
-    wrapped = types.GenericAlias(tuple, parameter.annotation)
+    wrapped: Any = types.GenericAlias(tuple, parameter.annotation)
     try:
         return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True)).validate_python((value,))[0]
     except ValidationError as error:

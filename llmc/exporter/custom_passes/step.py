@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from llmc.compiler.calibration import Calibration
-from llmc.compiler.ir import GraphError, Program
+from llmc.compiler.ir import GraphError, Node, Program
 from llmc.compiler.pipeline import Context, Pass, pass_name, place_of
 from llmc.compiler.weights import QuantizedWeight, Weight, origin
 from llmc.errors import Error, InputError, UnsupportedError
@@ -76,7 +76,7 @@ class CustomStep(Pass):
     def _inspect(self, before: Program, after: Program, context: Context) -> None:
         old_ops = {node.op for node in before.find()}
         old = {origin(weight)[0] for node in before.find() for weight in node.weights.values()}
-        added = {}
+        added: dict[Weight, Node] = {}
         for node in after.find():
             if node.op not in old_ops and node.op not in context.capabilities.ops:
                 raise UnsupportedError(f"Pass {self.name} added {node}, and a chosen target has no op {node.op}.")
