@@ -1,11 +1,17 @@
 """Matrix products on the fastest float32 kernel at hand."""
 
+import os
+
 import torch
 from torch import Tensor
 
 # torch.matmul goes to MKL, which takes a slow path on AMD processors; oneDNN is at full speed on both vendors'.
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _WORTH_DISPATCH = 2**24
+
+# oneDNN, and torch's wrapper around it, keep 0.6 MiB for each matrix shape that they have seen, up to 1,024 of them.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "24")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "24")
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
