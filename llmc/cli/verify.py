@@ -39,6 +39,7 @@ def command(bundle: str, max_kl: float | None, files_only: bool, as_json: bool, 
     from llmc.verification.gates import check_kl, within
 
     check_limit(max_kl, files_only)
+    result: dict[str, Any]
     if files_only:
         result = verify(bundle, files_only=True, **options) | {"passed": True}
     else:

@@ -52,7 +52,7 @@ def plan_memory(
     phases["writing"] = writing(workers)
     verification_room = min(options.max_memory or sys.maxsize, resident + machine.free_memory()) - base
     if options.verify:
-        phases["verification"] = base + verification_memory(compiled.lowered, verification_room)
+        phases["verification"] = base + verification_memory(compiled.float_program, compiled.lowered, verification_room)
     return MemoryPlan(phases, resident, workers, spill, verification_room)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llmc.compiler.ir import Graph, Stage
+from llmc.compiler.ir import Graph, Program, Stage
 from llmc.compiler.structure import chain
 from llmc.shapes import Shape
 from llmc.units import MIB
@@ -14,12 +14,13 @@ from llmc.verification.lowering import Lowered, probe_windows, whole_rows
 _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
 _LIVE_ACTIVATIONS = 10  # with what the allocator keeps of earlier ones
+_TILE, _LIVE_TILES, _LIVE_COPIES = 2**22, 5, 3
 _SMALL_MODEL = 512 * MIB  # one that takes no more is run whole, even though its stages take less
 
 
-def verification_memory(lowered: Sequence[Lowered], room: int) -> int:
+def verification_memory(float_program: Program, lowered: Sequence[Lowered], room: int) -> int:
     """`room` is what the budget and the machine leave beside the exporter."""
-    needs = [_streaming_memory(item) for item in lowered]
+    needs = [_streaming_memory(float_program, max(probe_windows(item.target)[-1].end for item in lowered))]
     for item in lowered:
         if item.target.checking().runs:
             needs += [_static_memory(item), whole_memory(item) if runs_whole(item, room) else 0]
@@ -61,12 +62,17 @@ def _static_memory(item: Lowered) -> int:
     )
 
 
-def _streaming_memory(item: Lowered) -> int:
+def _streaming_memory(program: Program, tokens: int) -> int:
     """Of transformers and the interpreter, which hold activations and a tile of a weight."""
-    tokens = probe_windows(item.target)[-1].end
-    nodes = [node for graph in body_and_head(item.program)[0] for node in graph]
+    nodes = [node for graph in body_and_head(program)[0] for node in graph]
     widest = max(node.shape[0] * tokens if node.op == "attention" else node.size for node in nodes)
-    return _FIXED + _LIVE_ACTIVATIONS * _FLOAT * tokens * widest
+    # A matrix that was rotated or transposed is one tile, and is held beside its source.
+    matrices = [node.weight for node in program.find("linear")]
+    tiles = max(
+        max(_LIVE_TILES * min(matrix.size, _TILE), _LIVE_COPIES * min(matrix.size, matrix.tile_rows * matrix.shape[1]))
+        for matrix in matrices
+    )
+    return _FIXED + _FLOAT * (_LIVE_ACTIVATIONS * tokens * widest + tiles)
 
 
 def _cache_memory(graph: Graph, item: Lowered) -> int:

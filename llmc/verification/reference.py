@@ -59,13 +59,14 @@ class Reference:
 
     def __init__(self, source: SourceNetwork) -> None:
         self._source = source
-        self._model: Any = source.build("eager")
+        model: Any = source.build("eager")
+        self._model = model
         self._block: tuple[Tensor, int, int] | None = None  # set while `logits` runs
         self._skipped: dict[int, Any] = {}
         self._on_layer: Callable[[int, Tensor], None] = lambda index, hidden: None
-        weights = source.weights(self._model)
-        modules = dict(self._model.named_modules(remove_duplicate=False))
-        head = self._model.get_output_embeddings() or self._model.get_input_embeddings()
+        weights = source.weights(model)
+        modules = dict(model.named_modules(remove_duplicate=False))
+        head = model.get_output_embeddings() or model.get_input_embeddings()
         self._head = next(weights[f"{path}.weight"] for path, module in modules.items() if module is head)
         self.vocabulary, self.layer_count = self._head.rows, 0
         for path, module in modules.items():
