@@ -78,7 +78,7 @@ def _take_from_constructor(model: nn.Module, names: list[str], construct: Callab
     """Code written for transformers 4 computes its buffers once, in `__init__`, which then has to run off meta."""
     from transformers.initialization import no_init_weights
 
-    def without_storage(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def without_storage(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with register_module_parameter_registration_hook(without_storage), no_init_weights():

@@ -15,6 +15,7 @@ from llmc.compiler.weights import ArrayWeight, ComputedWeight, MappedWeight, Wei
 from llmc.errors import UnsupportedError
 
 Dims = tuple[int, ...]
+_CPU = torch.device("cpu")
 
 
 class Meaning:
@@ -61,7 +62,7 @@ class Symbol(Tensor):
     def __new__(
         cls, recorder: Recorder, shape: Sequence[int], meaning: Meaning, dtype: torch.dtype = torch.float32
     ) -> Symbol:
-        symbol = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
+        symbol = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=_CPU)
         symbol.meaning, symbol.recorder, symbol.shared, symbol.version = meaning, recorder, Storage(), 0
         return symbol
 
@@ -74,6 +75,14 @@ class Symbol(Tensor):
 
     def tolist(self) -> Any:
         return torch.ops.aten.item(self)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise self.recorder.refusal("overwrites a weight or an activation through .data")
 
     def contiguous(self, *_: Any, **__: Any) -> Symbol:
         """torch may copy or not, and symbols have no strides to tell which. A view refuses whatever depends on that."""
@@ -89,7 +98,7 @@ class Symbol(Tensor):
         if self.version != self.shared.version:
             raise self.recorder.refusal("writes into a view of a tensor")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Symbol({list(self.shape)}, {self.meaning})"
 
     @property

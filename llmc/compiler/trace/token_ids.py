@@ -37,7 +37,7 @@ def apply(recorder: Recorder, func: Any, name: str, ids: Symbol, args: Any, kwar
         return Symbol(recorder, shape, ids.meaning, ids.dtype)
     if torch.Tag.pointwise not in func.tags and name not in ("where", "__or__", "__and__", "masked_fill"):
         if name in ("cumsum", "sum"):
-            raise recorder.refusal("counts the padding tokens in its input, which a fixed table of positions cannot do")
+            raise recorder.refusal("counts the padding tokens in its input, to place or mask the others")
         raise recorder.refusal(f"computes with the token ids themselves ({name})")
     shapes = []
 

@@ -76,6 +76,7 @@ class _SymbolicModel:
         self.layer_lists: set[str] = set()
         self._stored = list(_stored_tensors(self.model))
         self._derived: dict[Hashable, Any] = {}
+        module: Any
         for module in self.model.modules():
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids only to give advice
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None

@@ -47,6 +47,8 @@ def _recognize(region: Graph, tables: dict[str, Weight]) -> Replacement | None:
             unit = torch.zeros(heads)
             unit[:, first] = 1
             table = torch.cat([responses(region, unit, start)[:, 0].clone() for start in starts])
+            if not table[:, second].any():  # a plain product with a table
+                continue
             cos, sin = ArrayWeight(table[:, first], "cos"), ArrayWeight(table[:, second], "sin")
             weights = {"cos": tables.setdefault(cos.key, cos), "sin": tables.setdefault(sin.key, sin)}
             replacement = partial(_rope, heads=heads, weights=weights, interleaved=interleaved)
