@@ -15,6 +15,7 @@ class Capabilities:
     ops: frozenset[str] = frozenset(OPS)
     # Integer width -> the group sizes that are held exactly, the one that runs best first.
     groups: Mapping[int, GroupSizes] = field(default_factory=lambda: {4: (64, 32, 128, None), 8: (None, 128, 64, 32)})
+    most_scales: int | None = None  # of one matrix: beyond it, the default group size is the next that stays within
     float_bits: tuple[int, ...] = (16, 32)  # the float widths that a matrix may be stored in
     signed_scales: bool = True
     bfloat16_scales: bool = False  # scales must be exact in bfloat16
@@ -36,6 +37,7 @@ def common(all_of: Sequence[Capabilities]) -> Capabilities:
             bits: tuple(size for size in sizes if all(size in item.groups.get(bits, ()) for item in all_of))
             for bits, sizes in first.groups.items()
         },
+        most_scales=min((item.most_scales for item in all_of if item.most_scales), default=None),
         float_bits=tuple(bits for bits in first.float_bits if all(bits in item.float_bits for item in all_of)),
         signed_scales=all(item.signed_scales for item in all_of),
         bfloat16_scales=any(item.bfloat16_scales for item in all_of),

@@ -1,10 +1,46 @@
-"""Runs a bundle's OpenVINO graphs as a float16 device would: op by op, with every result rounded."""
+"""Models that break in float16, and a device that shows it: it runs OpenVINO graphs op by op, rounding each result."""
 
 import numpy as np
+from safetensors.torch import load_file, save_file
 
 import llmc
 from llmc.runtime.engines.base import Port
 from llmc.runtime.engines.openvino import openvino
+from tests.support.models import tiny_model
+
+HUGE_TOKEN = 17
+LAYER = "model.layers.0."
+
+
+def altered(folder, change, model_type="llama", **config):
+    file = tiny_model(folder / "model", model_type, **config) / "model.safetensors"
+    weights = load_file(file)
+    change(weights)
+    save_file(weights, file, {"format": "pt"})
+    return file.parent
+
+
+def huge_residual(weights):
+    weights[LAYER + "mlp.down_proj.weight"] *= 4e4
+
+
+def huge_embedding(weights):
+    weights["model.embed_tokens.weight"] *= 1e5
+
+
+def squares_overflow(weights):
+    weights["transformer.wte.weight"] *= 8
+    weights["transformer.h.0.mlp.c_proj.weight"] *= 1000
+
+
+def one_huge_token(weights):
+    weights["model.embed_tokens.weight"][HUGE_TOKEN] *= 1e5
+
+
+def slow_channel_biases(weights):
+    for name in ("q_proj", "k_proj"):
+        weights[f"{LAYER}self_attn.{name}.bias"].view(-1, 16)[:, [7, 15]] = 400
+    weights[LAYER + "self_attn.k_proj.weight"].view(-1, 16, 64)[:, [7, 15]] *= 0.01
 
 
 def half_logits(bundle, ids) -> np.ndarray:

@@ -109,7 +109,7 @@ class Rescaling:
         if typical * factor < limits.SMALLEST_NORMAL <= typical:
             raise refusal(
                 reader,
-                f"its largest values need a factor of {factor:.3g}, which leaves nothing of usual ones of {typical:.3g}",
+                f"its largest values need a factor of {factor:.3g}, which erases usual ones of {typical:.3g}",
             )
 
 

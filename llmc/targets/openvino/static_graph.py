@@ -59,7 +59,10 @@ class _ReturnedCache:
         ]
         shares = stacked(builder.op("Softmax", builder.concat(scores, 3), axis=3))
         on_past, on_step = builder.split(shares, 3, [cache, tokens])
-        return unstacked(builder.op("Add", builder.matmul(on_past, past_value), builder.matmul(on_step, value)))
+        # The same product, but as a MatMul of one row by one row the NPU's compiler fuses it, and then fails.
+        single = tokens == 1 and heads == shared_heads
+        from_step = builder.op("Multiply", on_step, value) if single else builder.matmul(on_step, value)
+        return unstacked(builder.op("Add", builder.matmul(on_past, past_value), from_step))
 
     def _exchange(self, node: Node, role: str, new: Value) -> Value:
         builder, slot = self.builder, node.attrs["slot"]

@@ -9,7 +9,6 @@ from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
-from llmc.passes.half_safety import HalfSafety
 from llmc.passes.merge_linears import merge_linears
 from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.targets.base import Build, Checking, Target, graph_name, stage_entry
@@ -35,7 +34,7 @@ class OpenVinoTarget(Target):
         return self._npu.narrow(arithmetic.CAPABILITIES) if self._npu else arithmetic.CAPABILITIES
 
     def passes(self) -> list[Pass]:
-        return [*([HalfSafety()] if self._npu else []), *super().passes()]
+        return self._npu.passes(super().passes()) if self._npu else super().passes()
 
     def checking(self) -> Checking:
         return self._npu.checking(super().checking()) if self._npu else super().checking()

@@ -8,9 +8,12 @@ from dataclasses import replace
 
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
+from llmc.compiler.pipeline import Pass
 from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
+from llmc.passes.half_safety import HalfSafety
+from llmc.passes.staging import Chunk
 from llmc.shapes import Shape
 from llmc.targets.base import Checking, Job
 from llmc.targets.openvino.npu.blobs import blob_job, blob_name, compiled_shapes
@@ -20,6 +23,7 @@ CHIPS = ("npu3720", "npu4000", "npu5010")
 
 # The compiler would take these too, and compute them in float16 without a word.
 _INSTEAD = {Precision.FP32: Precision.FP16, Precision.A8W4: Precision.A16W4, Precision.A8W8: Precision.A16W8}
+_AUTO_LAYERS = 6  # keeps each compile short, so that jobs spread evenly and a failure loses little
 
 
 class Npu:
@@ -42,8 +46,18 @@ class Npu:
 
     def narrow(self, capabilities: Capabilities) -> Capabilities:
         """The compiler makes a product of every group, so small groups cost time, size and speed."""
-        groups = {4: (128, 64, 32, None), 8: (None,)}
-        return replace(capabilities, groups=groups, float_bits=(16,), short_groups=False, half_activations=True)
+        return replace(
+            capabilities,
+            groups={4: (128, 64, 32, 256, 512, 1024, None), 8: (None,)},
+            most_scales=2**16,
+            float_bits=(16,),
+            short_groups=False,
+            half_activations=True,
+        )
+
+    def passes(self, usual: Sequence[Pass]) -> list[Pass]:
+        staging = (replace(step, auto_layers=_AUTO_LAYERS) if isinstance(step, Chunk) else step for step in usual)
+        return [HalfSafety(), *staging]
 
     def blobs(self, stage: Stage, shape: Shape) -> dict[str, str]:
         return {chip: blob_name(stage, shape, chip) for chip in self.chips if shape in compiled_shapes(stage)}

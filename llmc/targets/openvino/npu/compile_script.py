@@ -31,4 +31,8 @@ def main(chip: str, properties: str, *files: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except RuntimeError as error:
+        # A traceback, and OpenVINO's list of its own source files, would push the compiler's reason out of sight.
+        sys.exit("\n".join(line for line in str(error).splitlines() if not line.startswith("Exception from")))

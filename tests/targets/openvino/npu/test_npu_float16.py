@@ -5,18 +5,25 @@ import logging
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
 
 import llmc
 from llmc.errors import UnsupportedError
 from llmc.runtime.engines.openvino import EMULATE_NPU
 from llmc.targets.openvino.npu import Npu
 from llmc.targets.openvino.npu.compiler import Compiler
-from tests.support.half_device import half_logits
+from tests.support.half_device import (
+    HUGE_TOKEN,
+    altered,
+    half_logits,
+    huge_embedding,
+    huge_residual,
+    one_huge_token,
+    slow_channel_biases,
+    squares_overflow,
+)
 from tests.support.models import reference_logits, tiny_model
 
-IDS = [17, 250, 3, 99, 0, 141, 42, 42, 7, 280, 64, 5, 201, 33, 120, 9, 77, 12, 190]
-LAYER = "model.layers.0."
+IDS = [HUGE_TOKEN, 250, 3, 99, 0, 141, 42, 42, 7, 280, 64, 5, 201, 33, 120, 9, 77, 12, 190]
 
 
 @pytest.fixture
@@ -36,14 +43,6 @@ def export(tmp_path, monkeypatch):
     return run
 
 
-def altered(folder, change, model_type="llama", **config):
-    file = tiny_model(folder / "model", model_type, **config) / "model.safetensors"
-    weights = load_file(file)
-    change(weights)
-    save_file(weights, file, {"format": "pt"})
-    return file.parent
-
-
 def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
@@ -57,29 +56,6 @@ def breaks(bundle, expected):
 
 def findings(bundle):
     return json.loads((bundle / "report.json").read_text())["findings"]["float16"]
-
-
-def huge_residual(weights):
-    weights[LAYER + "mlp.down_proj.weight"] *= 4e4
-
-
-def huge_embedding(weights):
-    weights["model.embed_tokens.weight"] *= 1e5
-
-
-def squares_overflow(weights):
-    weights["transformer.wte.weight"] *= 8
-    weights["transformer.h.0.mlp.c_proj.weight"] *= 1000
-
-
-def one_huge_token(weights):
-    weights["model.embed_tokens.weight"][IDS[0]] *= 1e5
-
-
-def slow_channel_biases(weights):
-    for name in ("q_proj", "k_proj"):
-        weights[f"{LAYER}self_attn.{name}.bias"].view(-1, 16)[:, [7, 15]] = 400
-    weights[LAYER + "self_attn.k_proj.weight"].view(-1, 16, 64)[:, [7, 15]] *= 0.01
 
 
 @pytest.mark.parametrize(
