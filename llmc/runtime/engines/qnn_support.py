@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +19,8 @@ PACKAGE = "onnxruntime-qnn"
 
 # Name -> Qualcomm's number for it. All have Hexagon v73 or later: earlier ones lose 25 dB in a 16-bit product.
 CHIPS = {"sm8550": 43, "sm8650": 57, "sm8750": 69, "sm8850": 87, "sc8380xp": 60, "qcs9100": 77}
+
+_noticed, _redirecting = threading.Event(), threading.Lock()
 
 
 def is_emulated() -> bool:
@@ -57,4 +62,22 @@ def open_on_npu(path: Path, chip: str | None, threads: int | None, entries: Mapp
         **({"soc_model": str(CHIPS[chip])} if chip else {}),
     }
     options.add_provider_for_devices([npu_device() or _plugin_devices(plugin)[0]], settings)
-    return onnxruntime.InferenceSession(str(path), options, enable_fallback=False)
+    with _notice_kept_off_stdout():
+        return onnxruntime.InferenceSession(str(path), options, enable_fallback=False)
+
+
+@contextmanager
+def _notice_kept_off_stdout() -> Iterator[None]:
+    """The emulator prints a line to standard output during its first load, which would end up in a reply or in JSON."""
+    if _noticed.is_set() or not is_emulated():
+        yield
+        return
+    with _redirecting:
+        saved = os.dup(1)
+        os.dup2(2, 1)
+        try:
+            yield
+            _noticed.set()
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)

@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError
 
@@ -14,8 +16,9 @@ import llmc
 from llmc.compiler.pipeline import Pass
 from llmc.errors import InputError, UnsupportedError
 from llmc.runtime.engines import qnn as engine
-from llmc.runtime.engines.qnn_support import CHIPS
-from llmc.targets.qnn import target
+from llmc.runtime.engines.ort_support import ports
+from llmc.runtime.engines.qnn_support import CHIPS, open_on_npu
+from llmc.targets.qnn import compiler, target
 from tests.support.families import FAMILIES, family_model
 from tests.support.models import BOS_ID, reference_logits, tiny_model
 from tests.support.outliers import huge_first_positions, huge_key_bias, huge_start_token
@@ -71,6 +74,35 @@ def test_shared_binaries_are_never_given_to_the_emulator(shared, caplog):
     assert "Hexagon emulator" in caplog.text and "cannot load binaries that share weights" in caplog.text
     found = verification(shared)
     assert found["device"] == "npu" and "were only compiled, for sm8650" in found["note"]
+
+
+def test_the_command_prints_nothing_but_its_result(shared):
+    command = [sys.executable, "-m", "llmc", "run", shared.path, "hi", "--raw", "--max-new-tokens", "2", "--json"]
+    done = subprocess.run([*command, "--device", "npu"], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) and "emulator" in done.stderr
+
+
+def test_graphs_that_share_weights_compute_what_they_do_alone(shared, tmp_path, monkeypatch):
+    """The emulator cannot reload their binary, but it runs the sessions that compiled it."""
+    folder, sessions = shutil.copytree(shared.path / "qnn", tmp_path / "qnn"), {}
+
+    def keeping(path, *more, **named):
+        return sessions.setdefault(path, open_on_npu(path, *more, **named))
+
+    monkeypatch.setattr(compiler, "open_on_npu", keeping)
+    compiler.compile_binary(
+        {"chunk0_8t32c.onnx": "a.onnx", "chunk0_1t32c.onnx": "b.onnx"}, "both.bin", "sm8650", folder
+    )
+    assert len(sessions) == 2
+    for path, session in sessions.items():
+        random = np.random.default_rng(0)
+        feed = {name: np.ones(port.shape, port.dtype) for name, port in ports(session.get_inputs()).items()}
+        feed["hidden"] = random.normal(0, 0.1, feed["hidden"].shape).astype(np.float32)
+        feed |= {name: random.integers(64, 192, feed[name].shape, np.uint8) for name in ("past_key_0", "past_value_0")}
+        for together, alone in zip(
+            session.run(None, feed), open_on_npu(path, "sm8650", 1, {}).run(None, feed), strict=True
+        ):
+            np.testing.assert_array_equal(together, alone)
 
 
 def test_each_compiled_graph_is_one_npu_node_and_the_bundle_names_no_folder(shared):
