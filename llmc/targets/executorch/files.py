@@ -30,10 +30,7 @@ def write_stage(stage: Stage, form: Form, tied: Sequence[Weight], delegate: Dele
     methods = {
         graph_name(stage, shape.tokens, shape.cache): lower(stage, shape, form, constants) for shape in stage.shapes
     }
-    if delegate:
-        program = partitioned(methods, delegate, stage.name, _config())
-    else:
-        program = _emitted(methods, form)
+    program = partitioned(methods, delegate, stage.name, _config()) if delegate else _emitted(methods, form)
     with (folder / file_name(stage)).open("wb") as file:
         program.write_to_file(file)
     if stage.role == "embedding":

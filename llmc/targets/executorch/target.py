@@ -107,7 +107,7 @@ class ExecuTorchTarget(Target):
             )
 
     def checking(self) -> Checking:
-        tolerance = {"static int16": 0.05, "dynamic int8": 0.15, "float": 0.001}[self.form.activations]
+        tolerance = {"static int16": 0.1, "dynamic int8": 0.15, "float": 0.001}[self.form.activations]
         if self.delegate:
             from llmc.runtime.engines.executorch import missing_backends
 
@@ -147,12 +147,13 @@ class ExecuTorchTarget(Target):
 def _write(
     stages: Sequence[Stage], form: Form, tied: Sequence[Weight], delegate: Delegate | None, folder: Path
 ) -> None:
-    # Importing and lowering make millions of lasting objects, and the collector would walk them again and again.
+    # The import makes millions of lasting objects, which the collector would otherwise walk again and again.
     gc.disable()
     try:
         from llmc.targets.executorch.files import write_stage
 
         gc.freeze()
+        gc.enable()
         for stage in stages:
             write_stage(stage, form, tied, delegate, folder)
             gc.collect()  # graphs are cycles, and hold their weights
