@@ -5,10 +5,12 @@ That kernel skips the masked half of a prompt's scores, and going back to an ear
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from llmc.runtime.decoders import MAX_DRAFT_STEP
 from llmc.runtime.engines.base import Port
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.kv_cache import aligned_zeros
@@ -33,29 +35,43 @@ class PagedModel:
     def __init__(self, compiled: Any, context: int) -> None:
         self._request = compiled.create_infer_request()
         self._ports = {port.any_name: port for port in compiled.inputs}
+        self._rounds_activations = compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") > 0
         self._cache = []
         for name, port in self._ports.items():
             if name.startswith(("key_cache", "value_cache")):
                 heads, self._block, size = (length.get_length() for length in list(port.partial_shape)[1:])
                 shape = (-(-context // self._block), heads, self._block, size)
                 self._cache.append(aligned_zeros(Port(shape, port.element_type.to_dtype())))
-                self._request.set_tensor(port, openvino.Tensor(self._cache[-1], shared_memory=True))
+                self._request.set_tensor(
+                    port, openvino.Tensor(self._cache[-1], openvino.Shape(shape), port.element_type)
+                )
         self._inputs: dict[str, np.ndarray] = {}
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
-        count = len(ids)
-        blocks = -(-(start + count) // self._block)
+        count, end = len(ids), start + len(ids)
         self._input("input_ids", count)[:] = ids
-        self._input("position_ids", count)[:] = range(start, start + count)
-        self._input("past_lens", 1)[0] = start
-        self._input("max_context_len")[...] = start + count
-        self._input("subsequence_begins", 2)[:] = 0, count
-        self._input("block_indices", blocks)[:] = range(blocks)
-        self._input("block_indices_begins", 2)[:] = 0, blocks
+        self._input("position_ids", count)[:] = range(start, end)
+        self._input("max_context_len")[...] = end
+        if self._rounds_activations and keep == count <= MAX_DRAFT_STEP:
+            # Rounding to 8 bits turns a difference in the last digit into another token. So that a draft is checked
+            # by exactly a plain step's arithmetic, each token is a sequence of its own over the same blocks, and an
+            # empty sequence keeps the kernel from sharing one token's sums between threads.
+            self._describe([*((position, 1) for position in range(start, end)), (0, 0)])
+        else:
+            self._describe([(start, count)])
         if "first_kept" in self._ports:
             self._input("first_kept", 1)[0] = count - keep
         logits = self._request.infer(share_outputs=True)[0]
         return logits.reshape(-1, logits.shape[-1])[-keep:]
+
+    def _describe(self, sequences: list[tuple[int, int]]) -> None:
+        """Each sequence is a number of cached tokens and a number of new ones."""
+        cached, new = zip(*sequences, strict=True)
+        blocks = [-(-sum(lengths) // self._block) for lengths in sequences]
+        self._input("past_lens", len(cached))[:] = cached
+        self._input("subsequence_begins", len(new) + 1)[:] = [0, *accumulate(new)]
+        self._input("block_indices", sum(blocks))[:] = np.concatenate([np.arange(count) for count in blocks])
+        self._input("block_indices_begins", len(blocks) + 1)[:] = [0, *accumulate(blocks)]
 
     def _input(self, name: str, *shape: int) -> np.ndarray:
         """An input's array, which is bound anew only when its size changes."""

@@ -11,11 +11,13 @@ from llmc.compiler.ir import Program
 from llmc.targets.base import Job
 from llmc.targets.openvino.builder import IrBuilder, Literals
 from llmc.targets.weight_files import WeightFiles
+from llmc.units import MIB
 
 GraphWriter = Callable[[IrBuilder, WeightFiles], None]
 
 _XML_BYTES_PER_NODE = 1800
-_MEMORY_PER_NODE = 16_000  # while one graph's text is held
+_MEMORY_PER_NODE = 6000  # while one graph's text is held
+_ALLOCATOR_SLACK = 16 * MIB
 
 
 def ir_job(program: Program, files: WeightFiles, graphs: Mapping[str, GraphWriter], options: Mapping[str, str]) -> Job:
@@ -26,7 +28,7 @@ def ir_job(program: Program, files: WeightFiles, graphs: Mapping[str, GraphWrite
         weights,
         run=partial(_write, weights.run, files, graphs, options),
         makes=(*weights.makes, *graphs),
-        memory=max(weights.memory, _MEMORY_PER_NODE * len(program.find())),
+        memory=weights.memory + _ALLOCATOR_SLACK + _MEMORY_PER_NODE * len(program.find()),
         size=weights.size + _XML_BYTES_PER_NODE * nodes,
     )
 

@@ -19,12 +19,18 @@ from llmc.runtime.text import (
     TOKENIZER_NAME,
     Tokenizer,
 )
+from llmc.units import MIB
 
 log = logging.getLogger("llmc")
 
 _PROBES = ("Hello, world! It's 12345.", "a  b\n\n\tand a tab", "naïve café 日本語 🙂", "def f(x):\n    return x")
 _NUMBERED_NAME = re.compile(r"[A-Za-z0-9]+_\d+(\.\d+)?")
 _CHAT = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), _PROBES, strict=False)]
+
+
+def conversion_memory(vocabulary: int) -> int:
+    """Fitted to BPE tokenizers of 49,152 and 128,000 tokens. The floor is OpenVINO's libraries."""
+    return max(110 * MIB, 2900 * vocabulary)
 
 
 def write_generation_config(bundle: Path, folder: Path, context: int) -> None:

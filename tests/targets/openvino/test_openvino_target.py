@@ -101,6 +101,16 @@ def test_the_plugin_fuses_the_flexible_graph_and_keeps_integers(bundle_at):
     }
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_draft_gets_exactly_the_logits_of_single_steps_with_8_bit_activations(tmp_path, source, threads):
+    bundle = export(source, tmp_path / "out", precision="A8W4", shapes="1t128c")
+    model, ids = llmc.load(bundle, threads=threads).decoder._model, np.array(IDS * 4)
+    model.run(ids[:90], 0, 1)
+    together = model.run(ids[90:102], 90, 12).copy()
+    for position in range(90, 102):
+        np.testing.assert_array_equal(model.run(ids[position : position + 1], position, 1)[0], together[position - 90])
+
+
 def test_a_static_step_keeps_integers_and_copies_no_cache(tmp_path, source):
     bundle = export(source, tmp_path / "out", precision="A16W4", shapes="1t200c")
     engine = llmc.load(bundle, threads=1, static=True).decoder.engine
@@ -183,6 +193,17 @@ def test_a_matching_blob_is_imported_and_otherwise_the_ir_is_compiled(
     np.testing.assert_allclose(rows, expected, atol=0.01)
     assert engine._core.compiled == (2 if notice else 0)
     assert [notice in message for message in caplog.messages] == ([True] if notice else [])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["A16W8", "A16W4", "A8W4"])
+def test_a_real_model_answers(tmp_path, precision):
+    options = {"precision": precision, "chunks": 3, "shapes": "256t1024c,1t1024c"}
+    bundle = export("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out", **options)
+    for static in (False, True):
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = llmc.load(bundle, static=static).generate(question, 12, temperature=0)
+        assert "Paris" in "".join(piece.text for piece in reply)
 
 
 def test_running_loads_no_telemetry_and_writes_nothing_at_home(bundle_at, tmp_path):
