@@ -19,6 +19,7 @@ SECTIONS = {
     **{f"accuracy-{size}": partial(accuracy.by_method, size=size) for size in MODELS},
     "sizes": accuracy.by_size,
     "calibration": accuracy.calibration_cost,
+    "resuming": accuracy.resuming,
     "growth": exporting.growth,
     "large-calibration": exporting.large_calibration,
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from tools.bench import pages
 from tools.bench.exporting import PEER_OF, exporters
-from tools.bench.measure import measure
+from tools.bench.measure import Measurement, measure
 from tools.bench.running import DRIVERS
 from tools.bench.workspace import ROOT, Workspace, folder_megabytes
 
@@ -78,29 +78,38 @@ def by_size(workspace: Workspace) -> None:
 
 def calibration_cost(workspace: Workspace) -> None:
     model, text = workspace.model("135M"), _calibration_text(workspace)
-    flags = (*_A8W4, "-d", text, "--calibration-tokens", 8192, "--calibration-window", 256)
     script = [workspace.peer_python("optimum-intel"), DRIVERS / "calibrate_nncf.py"]
     peer = measure([*script, model, workspace.output("nncf", fresh=True), text])
-    first = workspace.export(model, "calibrated", *flags, cold=True)
-    manifest = (workspace.output("calibrated") / "manifest.json").read_bytes()
-
-    command = ("export", model, "-o", workspace.output("calibrated"), "--force", *flags)
-    rerun = workspace.llmc(*command, cache="cold-cache")
-    workspace.output("cold-cache", fresh=True)
-    workspace.llmc(*command, cache="cold-cache", kill_at=0.7 * first.seconds)
-    resumed = workspace.llmc(*command, cache="cold-cache")
-    same = manifest == (workspace.output("calibrated") / "manifest.json").read_bytes()  # it holds every file's hash
-
+    flags = (*_A8W4, "-d", text, "--calibration-tokens", 8192, "--calibration-window", 256)
+    ours = workspace.export(model, "calibrated", *flags, cold=True)
     scores = _figures(workspace, "calibrated", workspace.score("calibrated", model))
     runs = {
         "optimum-intel, AWQ and scale estimation": (peer, _score_peer(workspace, "optimum-intel", model, "nncf")),
-        "llmc `gptq`": (first, scores),
-        f"the same, resumed after a kill at 70% ({'same' if same else 'DIFFERENT'} bytes)": (resumed, [""] * 3),
-        "the same, run again unchanged": (rerun, [""] * 3),
+        "llmc `gptq`": (ours, scores),
     }
-    rows = [
-        [label, f"{run.seconds:.1f}", f"{run.seconds / first.seconds:.2f}", f"{run.mebibytes:,.0f}", *figures]
-        for label, (run, figures) in runs.items()
-    ]
+    rows = [[label, *_cost(run, ours), *figures] for label, (run, figures) in runs.items()]
     header = ["135M, 32 windows of 256 tokens", "seconds", "over llmc's", "peak MiB", "MB", "KL", "top-1"]
     pages.publish("calibration", pages.table(header, rows))
+
+
+def resuming(workspace: Workspace) -> None:
+    """A default export: whole, again, and killed part-way."""
+    manifest = workspace.output("resumed") / "manifest.json"  # it holds every file's hash
+    command = ("export", workspace.model("135M"), "-o", manifest.parent, "--force", "-p", "A8W4")
+    cache = workspace.output("cold-cache", fresh=True).name
+    first = workspace.llmc(*command, cache=cache)
+    whole, rerun = manifest.read_bytes(), workspace.llmc(*command, cache=cache)
+    workspace.output(cache, fresh=True)
+    workspace.llmc(*command, cache=cache, kill_at=0.7 * first.seconds)
+    resumed = workspace.llmc(*command, cache=cache)
+    runs = {
+        f"from an empty cache (predicted peak: {first.result['predicted_peak_memory'] / 2**20:,.0f} MiB)": first,
+        "again, unchanged": rerun,
+        f"after a kill at 70% ({'the same' if manifest.read_bytes() == whole else 'DIFFERENT'} bytes)": resumed,
+    }
+    header = ["135M at A8W4, verified", "seconds", "over the first", "peak MiB"]
+    pages.publish("resuming", pages.table(header, [[label, *_cost(run, first)] for label, run in runs.items()]))
+
+
+def _cost(run: Measurement, baseline: Measurement) -> list[str]:
+    return [f"{run.seconds:.1f}", f"{run.seconds / baseline.seconds:.2f}", f"{run.mebibytes:,.0f}"]
