@@ -124,7 +124,7 @@ def tanh(recorder: Recorder, x: Symbol) -> Symbol:
 def add(recorder: Recorder, a: Any, b: Any, alpha: float = 1) -> Symbol:
     x, other = _scores_first(a, b if alpha == 1 else b * alpha)
     found = _changed(recorder, x).meaning
-    if means(other, Mask):
+    if means(other, Mask) and other.is_floating_point():
         return _changed(recorder, x, other, masks=(*found.masks, other.meaning))
     if isinstance(other, Symbol):
         raise recorder.refusal(_BIAS)
@@ -139,16 +139,18 @@ def add(recorder: Recorder, a: Any, b: Any, alpha: float = 1) -> Symbol:
     return _changed(recorder, x, other, masks=masks, zeroed=None if covered else found.zeroed)
 
 
-def masked_fill(recorder: Recorder, x: Any, hidden: Tensor, fill: Any) -> Symbol:
+def masked_fill(recorder: Recorder, x: Any, hidden: Any, fill: Any) -> Symbol:
+    _check_hiding(recorder, fill)
+    if means(hidden, Mask):
+        return add(recorder, x, Symbol(recorder, hidden.shape, hidden.meaning))
     if isinstance(hidden, Symbol):
         raise recorder.refusal(OWN_MASK)
-    _check_hiding(recorder, fill)
     return add(recorder, x, torch.where(hidden, -math.inf, 0.0))
 
 
 def where(recorder: Recorder, condition: Tensor, a: Any, b: Any) -> Symbol:
     if means(a, Scores):
-        return masked_fill(recorder, a, condition if isinstance(condition, Symbol) else ~condition, b)
+        return masked_fill(recorder, a, ~condition, b)
     return masked_fill(recorder, b, condition, a)
 
 

@@ -74,6 +74,10 @@ def _by_meaning(recorder: Recorder, func: Any, name: str, symbols: list[Symbol],
     return result
 
 
+def _is_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
 def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Copies, and casts between floats: the IR is float32 throughout."""
     source = args[0]
@@ -86,9 +90,11 @@ def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dic
         meaning = Ids(meaning.input, meaning.values.to(dtype))
     elif isinstance(meaning, Blank | BlankSlice):
         return source if name in _ALIASES else writes.into_blank(recorder, name, *args)
-    elif dtype != source.dtype and not (dtype.is_floating_point and dtype.itemsize > 1):
-        what = "its attention mask" if isinstance(meaning, Mask) else "an activation or a weight"
-        raise recorder.refusal(f"casts {what} to {dtype}")
+    elif isinstance(meaning, Mask):
+        if dtype != source.dtype and not (source.is_floating_point() and (dtype == torch.bool or _is_float(dtype))):
+            raise recorder.refusal(attention.OWN_MASK)
+    elif dtype != source.dtype and not _is_float(dtype):
+        raise recorder.refusal(f"casts an activation or a weight to {dtype}")
     result = Symbol(recorder, source.shape, meaning, dtype)
     if name in _ALIASES:
         return result.as_view_of(source)

@@ -21,7 +21,7 @@ _tracing: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
 
 @dataclass(frozen=True)
 class Mask(Meaning):
-    """To add to scores: 0 where a query may see a key, and the lowest float elsewhere."""
+    """To add to scores: 0 where a query may see a key, and the lowest float elsewhere. As booleans, what is hidden."""
 
     allows: Callable[[Tensor, Tensor], Tensor]  # (queries [n, 1], keys [1, m]) -> booleans
 
