@@ -50,7 +50,7 @@ def memory_chart(report: Mapping[str, Any], numbers: Mapping[str, int]) -> dict[
             bands.append({"x": start, "width": round(end - start, 1), "number": numbers[stage["name"]]})
     return {
         "bottom": bottom,
-        "area": f"M{LEFT} {bottom}{steps}H{RIGHT}V{bottom}",
+        "area": f"M{x.place(samples[0][0] / seconds) if samples else RIGHT} {bottom}{steps}H{RIGHT}V{bottom}",
         "x_ticks": [(place, f"{label} {unit}") for place, label in x.ticks(8)],
         "y_ticks": y.ticks(6),
         "marks": {name: y.place(size / MIB) for name, size in marks.items()},

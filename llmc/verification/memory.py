@@ -38,18 +38,18 @@ def runs_whole(item: Lowered, room: int) -> bool:
 
 
 def whole_memory(item: Lowered) -> int:
-    """Reckoned as a model in one chunk, with all its stages loaded together."""
+    """Reckoned as a model in one chunk, with the embedding's and the head's weights beside it."""
     (embedding, *layers), heads = body_and_head(item.program)
     widest = max(probe_windows(item.target), key=lambda window: window.count)
-    step, rows = widest.count, min(widest.count, whole_rows(item))
-    body = Stage("body", "chunk", chain(layers), (Shape(step, widest.shape.cache),))
-    stages = [
-        Stage("embedding", "embedding", embedding, (Shape(step, 0),)),
-        body,
-        *(Stage("head", "head", head, (Shape(rows, 0),)) for head in heads),
-    ]
-    logits = 2 * _FLOAT * rows * sum(head.output.size for head in heads)
-    return _FIXED + sum(map(item.target.engine_memory, stages)) + _cache_memory(body.graph, item) + logits
+    body = Stage("body", "chunk", chain(layers), (Shape(widest.count, widest.shape.cache),))
+    # An engine repacks integers, and may widen floats to float32 beside the file that it maps.
+    ends = sum(
+        3 * weight.nbytes // 2 if weight.bits <= 8 else weight.nbytes + _FLOAT * weight.size
+        for graph in (embedding, *heads)
+        for weight in graph.weights
+    )
+    logits = 2 * _FLOAT * min(widest.count, whole_rows(item)) * sum(head.output.size for head in heads)
+    return _FIXED + item.target.engine_memory(body) + ends + _cache_memory(body.graph, item) + logits
 
 
 def _static_memory(item: Lowered) -> int:

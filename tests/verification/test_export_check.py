@@ -191,6 +191,18 @@ def test_a_large_flexible_graph_is_recorded_as_not_run(export, monkeypatch):
     assert "model.onnx can only be loaded whole" in found["note"]
 
 
+def test_a_stock_runtime_is_run_whole_if_the_budget_allows(export, monkeypatch, tmp_path, caplog):
+    pytest.importorskip("onnxruntime_genai")
+    options = {"targets": ["onnx-genai"], "precision": "FP32", "chunks": "auto", "max_memory": "16GiB"}
+    found = export(**options)["targets"]["onnx-genai"]
+    assert (found["stages"], found["top1"]) == ([], 1)
+    assert found["flexible"]["error"] < 1e-4
+    assert llmc.verify(tmp_path / "out", windows=1)["kl"] < 1e-5
+    monkeypatch.setattr(memory, "whole_memory", lambda item: 2**34)
+    assert not export(**options)["targets"]["onnx-genai"]["ran"]
+    assert "can only be loaded whole" in caplog.text
+
+
 def test_a_target_that_cannot_run_is_reported_and_passes_no_gate(export, monkeypatch, caplog):
     monkeypatch.setattr(OnnxTarget, "checking", lambda self: Checking(0.1, runs=False, note="Only compiled."))
     assert export()["targets"]["onnx"] == {"ran": False, "note": "Only compiled."}
