@@ -6,9 +6,10 @@ cloud metadata addresses which cloud it is on. So each node is started here, wit
 
 import os
 import secrets
+import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -27,6 +28,7 @@ _SYSTEM_CONFIG = {
     "health_check_period_ms": 500,
     "health_check_failure_threshold": 3,
 }
+_AGENT_PORTS = ("dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
 
 
 class LocalNode:
@@ -35,7 +37,7 @@ class LocalNode:
     def __init__(self, folder, address=""):
         self.cache = Path(folder) / ("joined" if address else "head")
         root = str(Path(__file__).parents[2])
-        for _ in range(3):  # Ray gives its own processes a fixed time to start, which a busy machine can miss
+        for _ in range(3):  # another program can take a port between its choice and its use
             self.process = subprocess.Popen(
                 [sys.executable, __file__, str(folder), address],
                 stdin=subprocess.PIPE,
@@ -63,6 +65,11 @@ class LocalNode:
             self.process.communicate()
 
 
+def _free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 def _serve(folder, address):
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -83,7 +90,8 @@ def _serve(folder, address):
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
-        dashboard_agent_listen_port=0,
+        # Left to choose their own ports, Ray's agents must report them within 15 s, which a busy machine can miss.
+        **dict(zip(_AGENT_PORTS, _free_ports(len(_AGENT_PORTS)), strict=True)),
         **settings,
     )
     print(QuietNode(parameters, head=not address).gcs_address, flush=True)

@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from llmc.errors import InputError
+from llmc.errors import InputError, UnsupportedError
+from llmc.targets.executorch.form import XNNPACK, Form
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Delegate:
     source: str
 
     @classmethod
-    def find(cls, reference: str) -> Delegate:
+    def find(cls, reference: str, form: Form) -> Delegate:
+        """Calls the function once, so that a fault in it shows before any calibration."""
         home, _, name = reference.rpartition(":")
         if home.endswith(".py"):
             reference = f"{Path(home).resolve()}:{name}"
@@ -37,13 +39,24 @@ class Delegate:
                 f"The delegate {reference} must be a function with no required parameter but `stage`: {error}."
             ) from None
         file = getattr(module, "__file__", None)
-        return cls(reference, hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else "")
+        delegate = cls(reference, hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else "")
+        specs = [getattr(item, "delegation_spec", None) for item in delegate.partitioners("chunk0")]
+        if form.static and any(spec and spec.backend_id == XNNPACK for spec in specs):
+            raise UnsupportedError(
+                f"The delegate {reference} is XNNPACK's, which has no 16-bit integer activations. Use -p A8W4 or A8W8."
+            )
+        return delegate
 
     def partitioners(self, stage: str) -> list[Any]:
         from llmc.targets.executorch import vendor
 
         function = _load(self.reference)[1]
-        result = function(**_arguments(function, stage))
+        try:
+            result = function(**_arguments(function, stage))
+        except Exception as error:
+            raise InputError(
+                f"The delegate {self.reference} raised {type(error).__name__}: {error}. --debug shows the traceback."
+            ) from error
         found = list(result) if isinstance(result, list | tuple) else [result]
         if not found or not all(isinstance(item, vendor.Partitioner) for item in found):
             raise InputError(

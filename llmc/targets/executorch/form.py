@@ -8,6 +8,7 @@ from typing import Literal
 from llmc.compiler.ir import Stage
 from llmc.inputs.precision import Precision
 
+XNNPACK = "XnnpackBackend"
 TIED_FILE = "tied.ptd"  # the table that the embedding and the head both read
 
 

@@ -20,7 +20,7 @@ from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
-from llmc.targets.executorch.form import TIED_FILE, Form, file_name, input_names, output_names
+from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name, input_names, output_names
 from llmc.targets.executorch.lowering import RULES
 from llmc.units import GIB
 
@@ -37,9 +37,9 @@ class ExecuTorchTarget(Target):
                 'Run `pip install ".[executorch]"` in llmc\'s source folder.'
             )
         self.form = Form.of(options.precision, options.delegate is not None)
-        self.delegate = Delegate.find(options.delegate) if options.delegate else None
+        self.delegate = Delegate.find(options.delegate, self.form) if options.delegate else None
         # What the user's partitioner delegates to is known once its files exist.
-        self._backends = ["XnnpackBackend"] if self.form.kernels == "xnnpack" else []
+        self._backends = [XNNPACK] if self.form.kernels == "xnnpack" else []
 
     @property
     def computes(self) -> str:

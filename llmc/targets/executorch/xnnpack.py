@@ -11,6 +11,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from llmc.targets.executorch import vendor
+from llmc.targets.executorch.form import XNNPACK
 from llmc.targets.executorch.programs import DELEGATE_CALL, exported_program
 from llmc.targets.executorch.values import VIEW, Method, Value, reachable
 
@@ -30,7 +31,7 @@ def delegated(method: Method, store: Any) -> Method:
             continue
         piece = _piece(run, [call for later in runs[number + 1 :] for call in later], method)
         program = exported_program(piece)
-        module = vendor.LoweredBackendModule(program, "XnnpackBackend", serialized(program, store), [])
+        module = vendor.LoweredBackendModule(program, XNNPACK, serialized(program, store), [])
         result = Value(DELEGATE_CALL, (), args=(module, *(outer.get(value, value) for value in piece.inputs)))
         for index, value in enumerate(piece.outputs):
             outer[value] = Value("getitem", value.shape, value.dtype, (result, index))

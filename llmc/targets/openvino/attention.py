@@ -48,6 +48,10 @@ def _swapped(builder: IrBuilder, x: Value) -> Value:
 
 def _heads_first(lowering: Lowering, node: Node) -> Value:
     builder = lowering.builder
+    if node.op != "rope" and lowering.static_steps and node.shape[0] in (2, 3):
+        # The compiler for NPU 3720 shares a transpose between two tiles, and fails where one gets a single head.
+        heads = builder.split(lowering.value(node), 2, [1] * node.shape[0])
+        return builder.concat([builder.reshape(head, 1, 1, -1, node.shape[1]) for head in heads], 1)
     if node.op != "rope":
         return _swapped(builder, lowering.value(node))
     x = _heads_first(lowering, node.inputs[0])

@@ -22,6 +22,7 @@ class Lowering:
     builder: IrBuilder
     files: WeightFiles
     cache: Cache
+    static_steps: bool = False  # a fixed number of tokens, above one
     graph: Graph = field(init=False)
     _values: dict[Node, Value] = field(init=False)
 

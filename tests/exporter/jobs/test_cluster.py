@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import socket
 import sys
 import tempfile
@@ -118,15 +119,22 @@ def test_jobs_spread_over_the_nodes_and_files_travel_both_ways(nodes, run, tmp_p
     }
 
 
-def test_a_ray_export_equals_the_local_one(nodes, export, monkeypatch):
-    local, build = export("local"), OnnxTarget.build
+@pytest.fixture
+def _isolated_chunks(monkeypatch):
+    """Sends the ONNX target's chunks to workers, which then start far sooner than a vendor's compiler does."""
+    build = OnnxTarget.build
 
     def with_isolated_chunks(self, program):
         built = build(self, program)
         return replace(built, jobs=[replace(job, isolated=job.name.startswith("chunk")) for job in built.jobs])
 
-    sent, run = [], cluster.Cluster.run
     monkeypatch.setattr(OnnxTarget, "build", with_isolated_chunks)
+
+
+def test_a_ray_export_equals_the_local_one(nodes, export, monkeypatch, request):
+    local = export("local")
+    request.getfixturevalue("_isolated_chunks")
+    sent, run = [], cluster.Cluster.run
     monkeypatch.setattr(cluster.Cluster, "run", lambda *given: sent.append(given[2].name) or run(*given))
     assert export("ray", ray=nodes[0].address) == local
     assert sorted(sent) == ["chunk0.bin", "chunk1.bin"]
@@ -173,21 +181,22 @@ def test_a_node_with_other_software_is_refused():
 
 
 @pytest.mark.full
-def test_an_export_that_loses_a_node_half_way_equals_the_local_one(nodes, export, caplog):
-    """It comes last, because it leaves one node."""
-    pytest.importorskip("executorch")
-    options = {"targets": "executorch", "precision": "A8W4"}
+@pytest.mark.parametrize("target", ["onnx", "executorch"])
+def test_an_export_that_loses_a_node_half_way_equals_the_local_one(nodes, export, caplog, request, target):
+    pytest.importorskip(target)
+    options = {"targets": target, "precision": "A8W4"}
     local, done = export("local", **options), threading.Event()
+    request.getfixturevalue("_isolated_chunks")
+    if nodes[1].process.poll() is not None:
+        nodes[1] = LocalNode(nodes[1].cache.parent, nodes[0].address)
+    shutil.rmtree(nodes[1].cache, ignore_errors=True)
 
     def kill_the_node_once_it_is_working():
         while not done.wait(0.05):
             if any("log" in files for _, _, files in os.walk(nodes[1].cache)):
-                done.wait(2)
-                return nodes[1].kill()
-        return None
+                nodes[1].kill()
+                return
 
-    for stale in nodes[1].cache.rglob("log"):
-        stale.unlink()
     killer = threading.Thread(target=kill_the_node_once_it_is_working)
     killer.start()
     try:

@@ -53,6 +53,9 @@ NPU = """
     def a_number():
         return 3
 
+    def broken():
+        raise OSError("no SDK")
+
     def needs_a_chip(chip):
         return Everything()
 """
@@ -76,7 +79,7 @@ def export(model, output, precision, **options):
 
 
 @pytest.mark.parametrize(
-    "precision", ["A8W4", *(pytest.param(name, marks=pytest.mark.full) for name in ("A8W8", "FP16", "FP32", "A16W4"))]
+    "precision", ["A8W4", *(pytest.param(name, marks=pytest.mark.full) for name in ("A8W8", "FP16", "FP32"))]
 )
 def test_xnnpacks_partitioner_gives_the_built_in_result(model, tmp_path, precision):
     hooked = export(model, tmp_path / "hooked", precision, delegate=XNNPACK).path
@@ -86,10 +89,15 @@ def test_xnnpacks_partitioner_gives_the_built_in_result(model, tmp_path, precisi
     assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
 
 
+def test_xnnpack_is_refused_for_int16_activations(model, tmp_path):
+    with pytest.raises(llmc.UnsupportedError, match="no 16-bit integer activations"):
+        export(model, tmp_path / "out", "A16W4", delegate=XNNPACK)
+
+
 @pytest.mark.full
 def test_an_npu_gets_int16_activations_and_per_channel_weights_and_is_only_compiled(model, npu, tmp_path):
     out = export(model, tmp_path / "out", "A16W4", delegate=f"{npu}:everything").path
-    assert (tmp_path / "chunk0").exists() and (tmp_path / "head0").exists()
+    assert (tmp_path / "head0").exists()
     content = (out / "executorch/chunk0.pte").read_bytes()
     given = json.JSONDecoder().raw_decode(content[content.index(b'[["') :].decode(errors="replace"))[0]
     grids = {(name.split(".")[1], *args) for name, args in given if "quantize_per" in name}
@@ -108,6 +116,7 @@ def test_an_npu_gets_int16_activations_and_per_channel_weights_and_is_only_compi
     [
         ("absent", "A8W4", "could not be loaded: AttributeError"),
         ("needs_a_chip", "A8W4", "no required parameter but `stage`.*chip"),
+        ("broken", "A8W4", "raised OSError: no SDK"),
         ("a_number", "A8W4", "returned 3. It must return an ExecuTorch Partitioner"),
         pytest.param("nothing", "A8W4", "left grouped 4-bit weights", marks=pytest.mark.full),
         pytest.param("nothing", "FP32", "took no part of chunk0_4t16c", marks=pytest.mark.full),

@@ -24,7 +24,7 @@ PROPERTIES = {"NPU_COMPILATION_MODE_PARAMS": "compute-layers-with-higher-precisi
 
 _SCRIPT = Path(__file__).with_name("compile_script.py")
 _DONE = "llmc-npu: "
-_PROBE_SECONDS = 180
+_PROBE_SECONDS = 600
 _LOG_LINES, _LOG_COLUMNS = 10, 300
 _WAYS = f"""To get one:
   - On Linux, run tools/setup_npu_compiler.py from llmc's source. It installs the compiler under Wine, and prints the
