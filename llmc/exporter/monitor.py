@@ -50,7 +50,8 @@ class Monitor(Progress):
 
     @contextmanager
     def task(self, name: str, total: float = 0) -> Iterator[Advance]:
-        stage = {"name": name, "start": round(self.seconds, 2), "peak_memory": psutil.Process().memory_info().rss}
+        start = round(self.seconds, 2)
+        stage = {"name": name, "start": start, "peak_memory": psutil.Process().memory_info().rss}
         self._open.append(stage)
         try:
             with self._display.task(name, total) as advance:
@@ -58,7 +59,7 @@ class Monitor(Progress):
         finally:
             self._open.remove(stage)
             if not self._open:
-                self.stages.append({**stage, "seconds": round(self.seconds - stage["start"], 2)})
+                self.stages.append({**stage, "seconds": round(self.seconds - start, 2)})
 
     def _watch(self) -> None:
         own = psutil.Process()

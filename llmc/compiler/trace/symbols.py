@@ -76,7 +76,7 @@ class Symbol(Tensor):
     def tolist(self) -> Any:
         return torch.ops.aten.item(self)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -59,8 +59,9 @@ class Formats:
                 continue
             in_layers = nodes[0].layer is not None
             bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
-            if rule := self.rule_for(nodes):
-                bits, group_size = rule.bits, rule.group_size or (self.group_size if rule.bits == self.bits else None)
+            if match := self.rule_for(nodes):
+                bits = match.bits
+                group_size = match.group_size or (self.group_size if bits == self.bits else None)
             formats[weight] = choose_format(nodes[0], bits, group_size, capabilities)
         return formats
 

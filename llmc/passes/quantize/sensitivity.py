@@ -58,7 +58,7 @@ def _measure(
     graph: Graph, choices: Mapping[Node, Sequence[Grid]], calibrated: bool, calibration: Calibration, scratch: Path
 ) -> dict[Node, list[float]]:
     ends, device = section_ends(graph), calibration.device
-    costs = {}
+    costs: dict[Node, list[float]] = {}
     with calibration.progress.task("Weighing matrices", 5 * len(ends)) as advance:
         boundaries: dict[Node, Store] = {}
         with calibration.stream(graph) as stream:

@@ -99,7 +99,7 @@ class _Builder:
         elif value.op == "getitem":
             node = self.graph.call_function(operator.getitem, args)
         else:
-            kwargs = {"dtype": value.dtype} if value.op == WIDEN else {}
+            kwargs: dict[str, Any] = {"dtype": value.dtype} if value.op == WIDEN else {}
             node = self.graph.create_node("call_function", self._target(value.op), args, kwargs, f"x{len(self.nodes)}")
         if value.op == CHOOSE_SCALES:
             example = tuple(self._shared_fake(value.shape, dtype)[0] for dtype in (torch.float64, torch.int64))

@@ -16,7 +16,8 @@ from llmc.targets.weight_files import WeightFiles
 def static_graph(stage: Stage, shape: Shape, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
     builder = OnnxBuilder(stage.name)
     width = stage.graph.input.shape
-    x = builder.input(*(("hidden", np.float32) if width else ("ids", np.int32)), (shape.tokens, *width))
+    name, dtype = ("hidden", np.float32) if width else ("ids", np.int32)
+    x = builder.input(name, dtype, (shape.tokens, *width))
     lowering = _lowering(builder, files, int8_activations, shape.tokens, shape.cache)
     y = lowering.run(stage.graph, builder.reshape(x, 1, -1, *width))
     # ONNX values need distinct names, so the engine presents `hidden_out` as `hidden`.
