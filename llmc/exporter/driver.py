@@ -107,7 +107,9 @@ class Export:
             shutil.copyfile(file, folder / file.name)
         for item in compiled.lowered:
             name = item.target.name
-            run_jobs(name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor)
+            self.monitor.job_seconds[name] = run_jobs(
+                name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor
+            )
             item.target.finish(folder)
             release_memory()
         with self.monitor.task("Hashing"):

@@ -22,6 +22,7 @@ class Monitor(Progress):
 
     def __init__(self, display: Progress) -> None:
         self.peak = 0
+        self.job_seconds: dict[str, dict[str, float]] = {}  # by target, then by job
         self.stages: list[dict[str, Any]] = []
         self._display = display
         self._began = time.perf_counter()

@@ -31,6 +31,7 @@ def make_report(
             "name": item.target.name,
             "computes": item.build.entry.computes,
             "size": folder_bytes(folder / item.target.name),
+            "job_seconds": monitor.job_seconds[item.target.name],
             "stages": [
                 {"name": stage.name, "layers": stage.graph.layers, "weight_bytes": stage.weight_bytes}
                 for stage in item.program.stages

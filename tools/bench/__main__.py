@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, exporting, running
+from tools.bench import accuracy, devices, exporting, running
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -22,6 +22,12 @@ SECTIONS = {
     "resuming": accuracy.resuming,
     "growth": exporting.growth,
     "large-calibration": exporting.large_calibration,
+    "intel-npu": devices.intel_npu,
+    "intel-npu-8B": devices.intel_npu_at_8b,
+    "qualcomm": devices.qualcomm,
+    "executorch": devices.executorch_accuracy,
+    "executorch-export": devices.executorch_export,
+    "executorch-3B": devices.executorch_at_3b,
 }
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 

@@ -9,24 +9,21 @@ from tools.bench import pages
 from tools.bench.exporting import PEER_OF, exporters
 from tools.bench.measure import Measurement, measure
 from tools.bench.running import DRIVERS
-from tools.bench.workspace import ROOT, Workspace, folder_megabytes
+from tools.bench.workspace import ROOT, Workspace
 
 _OTHER_TEXTS = ("code", "chat", "maths", "languages")
 _A8W4 = ("-p", "A8W4", "--no-verify")
+_TOKENS = {"135M": 32_768, "360M": 16_384, "1.7B": 8_192}  # under the default for the larger two, to bound the time
 
 
-def _figures(workspace: Workspace, name: str, found: dict[str, Any]) -> list[str]:
-    return [f"{folder_megabytes(workspace.output(name)):,.1f}", f"{found['kl']:.3f}", f"{found['top1']:.0%}"]
-
-
-def _scored(workspace: Workspace, model: Path, *flags: object) -> list[str]:
-    workspace.export(model, "scored", *flags)
-    return _figures(workspace, "scored", workspace.score("scored", model))
+def _scored(workspace: Workspace, name: str, model: Path, *flags: object) -> list[str]:
+    workspace.export(model, name, *flags)
+    return workspace.figures(name, workspace.score(name, model))
 
 
 def _score_peer(workspace: Workspace, peer: str, model: Path, name: str) -> list[str]:
     command = [workspace.peer_python(peer), DRIVERS / "score_peer.py", model, workspace.output(name), workspace.text]
-    return _figures(workspace, name, measure(command).result)
+    return workspace.figures(name, measure(command).result)
 
 
 def _calibration_text(workspace: Workspace) -> Path:
@@ -39,10 +36,12 @@ def by_method(workspace: Workspace, size: str) -> None:
     model = workspace.model(size)
     methods = {
         "A8W4 `rtn`": (*_A8W4, "--method", "rtn"),
-        "A8W4 `gptq`": _A8W4,
+        f"A8W4 `gptq`, {_TOKENS[size]:,} tokens": (*_A8W4, "--calibration-tokens", _TOKENS[size]),
         "A16W8 `rtn`": ("-p", "A16W8", "--no-verify"),
     }
-    rows = [[label, *_scored(workspace, model, *flags)] for label, flags in methods.items()]
+    if size == "135M":
+        methods["A8W4 `nncf`, on OpenVINO"] = (*_A8W4, "--method", "nncf", "-t", "openvino")
+    rows = [[label, *_scored(workspace, f"scored-{size}", model, *flags)] for label, flags in methods.items()]
     pages.publish(f"accuracy {size}", pages.table([size, "MB", "KL", "top-1"], rows))
 
 
@@ -53,7 +52,7 @@ def peers(workspace: Workspace, size: str) -> None:
         for name in (ours, theirs):
             if not workspace.output(name).exists():
                 commands[name]()
-        rows.append([f"llmc -t {target}", *_figures(workspace, ours, workspace.score(ours, model))])
+        rows.append([f"llmc -t {target}", *workspace.figures(ours, workspace.score(ours, model))])
         rows.append([peer, *_score_peer(workspace, peer, model, theirs)])
     pages.publish(f"peer accuracy {size}", pages.table([f"{size}, data-free", "MB", "KL", "top-1"], rows))
 
@@ -67,9 +66,10 @@ def by_size(workspace: Workspace) -> None:
     }
     rows = []
     for label, flags in cases.items():
-        figures = _scored(workspace, model, *_A8W4, *flags)
+        figures = _scored(workspace, "sized", model, *_A8W4, *flags)
         others = (
-            workspace.score("scored", model, ROOT / "tools" / "texts" / f"{kind}.txt", 4) for kind in _OTHER_TEXTS
+            workspace.score("sized", model, "--windows", 4, text=ROOT / "tools" / "texts" / f"{kind}.txt")
+            for kind in _OTHER_TEXTS
         )
         rows.append([label, *figures, *(f"{found['kl']:.3f}" for found in others)])
     header = ["135M at A8W4", "MB", "KL", "top-1", *(f"KL, {kind}" for kind in _OTHER_TEXTS)]
@@ -82,7 +82,7 @@ def calibration_cost(workspace: Workspace) -> None:
     peer = measure([*script, model, workspace.output("nncf", fresh=True), text])
     flags = (*_A8W4, "-d", text, "--calibration-tokens", 8192, "--calibration-window", 256)
     ours = workspace.export(model, "calibrated", *flags, cold=True)
-    scores = _figures(workspace, "calibrated", workspace.score("calibrated", model))
+    scores = workspace.figures("calibrated", workspace.score("calibrated", model))
     runs = {
         "optimum-intel, AWQ and scale estimation": (peer, _score_peer(workspace, "optimum-intel", model, "nncf")),
         "llmc `gptq`": (ours, scores),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
+import llmc
 from tools.bench import pages
 from tools.bench.measure import Measurement
 from tools.bench.workspace import ROOT, Workspace
@@ -48,7 +49,7 @@ def export_speed(workspace: Workspace, size: str) -> None:
         pages.bar_chart("export", "Exporting SmolLM2-1.7B to 4 bits", panels)
 
 
-def _memory_row(label: str, run: Measurement) -> list[object]:
+def memory_row(label: str, run: Measurement) -> list[object]:
     predicted = run.result["predicted_peak_memory"] / 2**20
     return [
         label,
@@ -59,7 +60,7 @@ def _memory_row(label: str, run: Measurement) -> list[object]:
     ]
 
 
-_MEMORY_HEADER = ["random checkpoint", "seconds", "peak MiB", "predicted MiB", "predicted over measured"]
+MEMORY_HEADER = ["random checkpoint", "seconds", "peak MiB", "predicted MiB", "predicted over measured"]
 
 
 def growth(workspace: Workspace) -> None:
@@ -72,23 +73,29 @@ def growth(workspace: Workspace) -> None:
         "3B, 28 layers, `-t openvino`": (28, "--chunks", 7, "-t", "openvino"),
     }
     rows = [
-        _memory_row(
+        memory_row(
             label, workspace.export(workspace.random_model("llama-3.2-3b", layers), "large", *flags, *more, cold=True)
         )
         for label, (layers, *more) in cases.items()
     ]
-    pages.publish("growth", pages.table(_MEMORY_HEADER, rows))
+    pages.publish("growth", pages.table(MEMORY_HEADER, rows))
+
+
+def mediatek_command(workspace: Workspace, name: str, layers: int, chunks: int, *more: object) -> Measurement:
+    """The command line of ExecuTorch's MediaTek exporter, on a random checkpoint."""
+    data = ("-d", ROOT / "examples" / "prompts.txt", "--preformatter", ROOT / "examples" / "llama3.json")
+    flags = ("-p", "A16W4", "--num_chunks", chunks, *data, "-shapes", "256t1024c", "1t1024c", *more)
+    return workspace.export(workspace.random_model(name, layers) / "config.json", "calibrated-large", *flags, cold=True)
 
 
 def large_calibration(workspace: Workspace) -> None:
-    data = ("-d", ROOT / "examples" / "prompts.txt", "--preformatter", ROOT / "examples" / "llama3.json")
-    flags = ("-p", "A16W4", *data, "-shapes", "256t1024c", "1t1024c")
     rows = []
     for label, name, layers, chunks in (
-        ("3B, 28 layers", "llama-3.2-3b", 28, 7),
         ("8B width, 2 layers", "llama-3.1-8b", 2, 2),
+        ("3B, 28 layers", "llama-3.2-3b", 28, 7),
     ):
-        config = workspace.random_model(name, layers) / "config.json"
-        run = workspace.export(config, f"calibrated-{name}", "--num_chunks", chunks, *flags, cold=True)
-        rows.append(_memory_row(label, run))
-        pages.publish("large calibration", pages.table(_MEMORY_HEADER, rows))
+        rows.append(memory_row(label, mediatek_command(workspace, name, layers, chunks)))
+        with llmc.load(workspace.output("calibrated-large"), static=True) as session:
+            if len(list(session.generate(list(range(800)), 4, temperature=0, stop_ids=[]))) != 4:
+                raise RuntimeError(f"{label}: an 800-token prompt got no reply.")
+        pages.publish("large calibration", pages.table(MEMORY_HEADER, rows))

@@ -66,16 +66,25 @@ class Workspace:
 
     def llmc(self, *arguments: object, cache: str = "cache", kill_at: float | None = None) -> Measurement:
         command = [sys.executable, "-m", "llmc", *arguments, "--json"]
-        return measure(command, {"LLMC_CACHE": str(self.output(cache))}, kill_at)
+        return measure(command, {"LLMC_CACHE": str(self.output(cache)), "LLMC_EMULATE_NPU": "1"}, kill_at)
 
     def export(self, model: Path, name: str, *flags: object, cold: bool = False) -> Measurement:
         """With `cold`, from an empty cache."""
-        cache = self.output("cold-cache", fresh=True).name if cold else "cache"
-        return self.llmc("export", model, "-o", self.output(name), "--force", *flags, cache=cache)
+        cache = self.output(f"{name}-cache", fresh=True).name if cold else "cache"
+        try:
+            return self.llmc("export", model, "-o", self.output(name), "--force", *flags, cache=cache)
+        finally:
+            self.output(f"{name}-cache", fresh=True)
 
-    def score(self, name: str, model: Path, text: Path | None = None, windows: int = 8) -> dict[str, Any]:
-        arguments = ["--model", model, "--text", text or self.text, "--windows", windows]
-        return self.llmc("verify", self.output(name), *arguments).result
+    def score(self, name: str, model: Path, *flags: object, text: Path | None = None) -> dict[str, Any]:
+        return self.llmc("verify", self.output(name), "--model", model, "--text", text or self.text, *flags).result
+
+    def figures(self, name: str, score: dict[str, Any]) -> list[str]:
+        """The cells under MB, KL and top-1."""
+        return [f"{folder_megabytes(self.output(name)):,.1f}", f"{score['kl']:.3f}", f"{score['top1']:.0%}"]
+
+    def report(self, name: str) -> dict[str, Any]:
+        return json.loads((self.output(name) / "report.json").read_text())
 
     def peer_export(self, peer: str, model: Path, name: str) -> Measurement:
         python, output = self.peer_python(peer), self.output(name, fresh=True)

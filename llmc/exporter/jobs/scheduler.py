@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -34,11 +35,11 @@ def run_jobs(
     workers: int,
     cache: WorkCache,
     progress: Progress,
-) -> None:
-    """Leaves every job's `makes` in `folder`. The first failure stops the other jobs."""
+) -> dict[str, float]:
+    """Leaves every job's `makes` in `folder`, and gives each job's seconds. The first failure stops the other jobs."""
     _check_order(name, jobs)
     folder.mkdir(exist_ok=True)
-    slots = Slots(workers)
+    slots, seconds = Slots(workers), dict.fromkeys((job.name for job in jobs), 0.0)
     with ExitStack() as stack:
         advance = stack.enter_context(progress.task(f"Writing {name}", sum(job.work for job in jobs)))
         isolated = None
@@ -50,11 +51,13 @@ def run_jobs(
             logging.getLogger("llmc").info("Target %s has no compiler to run, so it is written on this machine.", name)
 
         def run(job: Job) -> None:
+            began = time.perf_counter()
             if isolated and job.isolated:
                 isolated.run(job, folder)
             else:
                 with slots.taken():
                     _run_here(f"{name} job {job.name!r}", job, folder)
+            seconds[job.name] = round(time.perf_counter() - began, 2)
 
         at_once = isolated.at_once if isolated else workers
         if at_once == 1:
@@ -63,6 +66,7 @@ def run_jobs(
                 advance(job.work)
         else:
             _run_on_threads(jobs, run, at_once, advance, slots.stop)
+    return seconds
 
 
 def jobs_memory(jobs: Sequence[Job], workers: int, options: ExportOptions) -> int:

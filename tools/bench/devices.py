@@ -1,0 +1,79 @@
+"""The device targets: what their compilers cost, and accuracy as far as it can be run without the chips."""
+
+from __future__ import annotations
+
+from tools.bench import pages
+from tools.bench.exporting import DATA_FREE, MEMORY_HEADER, mediatek_command, memory_row
+from tools.bench.measure import Measurement
+from tools.bench.workspace import Workspace, folder_megabytes
+
+_INTEL_CHIPS = ("npu3720", "npu4000", "npu5010")
+_INTEL = ("-t", "openvino", "-p", "A16W4", "--jobs", 1, *(word for chip in _INTEL_CHIPS for word in ("--soc", chip)))
+_CALIBRATION = ("--calibration-tokens", 8192)
+_SHORT = ("--windows", 1, "--window", 64)
+
+
+def _memory(run: Measurement) -> list[str]:
+    return [f"{run.mebibytes:,.0f}", f"{run.result['predicted_peak_memory'] / 2**20:,.0f}"]
+
+
+def intel_npu(workspace: Workspace) -> None:
+    model = workspace.model("135M")
+    run = workspace.export(model, "intel", *_INTEL, *_CALIBRATION)
+    blobs = (f"{folder_megabytes(workspace.output('intel') / 'openvino' / chip):,.0f}" for chip in _INTEL_CHIPS)
+    score = workspace.score("intel", model, "--device", "npu")
+    header = ["135M at A16W4", *(f"{chip} MB" for chip in _INTEL_CHIPS), "KL", "top-1", "peak MiB", "predicted MiB"]
+    row = ["`gptq`", *blobs, *workspace.figures("intel", score)[1:], *_memory(run)]
+    pages.publish("intel npu", pages.table(header, [row]))
+
+
+def intel_npu_at_8b(workspace: Workspace) -> None:
+    flags = (*_INTEL, "--method", "rtn", "--no-verify", "--shapes", "256t2048c,1t2048c")
+    run = workspace.export(workspace.random_model("llama-3.1-8b", 1), "intel-8B", *flags, cold=True)
+    seconds, rows = workspace.report("intel-8B")["targets"][0]["job_seconds"], []
+    for chip in _INTEL_CHIPS:
+        slices = [time for job, time in seconds.items() if job.startswith("head") and job.endswith(chip)]
+        rows.append([chip, f"{seconds[f'chunk0 for {chip}']:.0f}", len(slices), f"{max(slices):.0f}"])
+    table = pages.table(
+        ["8B width", "seconds, one layer in both shapes", "head slices", "seconds, slowest slice"], rows
+    )
+    peak, predicted = _memory(run)
+    pages.publish("intel npu 8B", f"{table}\n\nThe whole export peaked at {peak} MiB, of {predicted} MiB predicted.")
+
+
+def qualcomm(workspace: Workspace) -> None:
+    model, rows = workspace.model("135M"), []
+    for precision, method in (("A16W4", "gptq"), ("A16W8", "rtn")):
+        flags = ("-t", "qnn", "--soc", "sm8650", "-p", precision, "--no-share-weights", "--no-verify", *_CALIBRATION)
+        run = workspace.export(model, "qualcomm", *flags)
+        emulated = workspace.figures("qualcomm", workspace.score("qualcomm", model, "--device", "npu", *_SHORT))
+        on_cpu = workspace.figures("qualcomm", workspace.score("qualcomm", model, "--device", "cpu"))
+        rows.append([f"{precision} `{method}`", *emulated[1:], *on_cpu[1:], *_memory(run)])
+        header = ["135M", "KL, emulator", "top-1", "KL, CPU", "top-1", "peak MiB", "predicted MiB"]
+        pages.publish("qualcomm", pages.table(header, rows))
+
+
+def executorch_accuracy(workspace: Workspace) -> None:
+    model, rows = workspace.model("135M"), []
+    workspace.export(model, "executorch", "-t", "executorch", "-t", "onnx", "-p", "A8W4", *_CALIBRATION)
+    for target in ("executorch", "onnx"):
+        score = workspace.score("executorch", model, "-t", target)
+        rows.append([f"A8W4, `{target}`", "8 of 512", *workspace.figures("executorch", score)[1:]])
+    workspace.export(model, "executorch-int16", "-t", "executorch", "-p", "A16W4", *_CALIBRATION)
+    score = workspace.score("executorch-int16", model, *_SHORT)
+    rows.append(["A16W4, `executorch`", "1 of 64", *workspace.figures("executorch-int16", score)[1:]])
+    pages.publish("executorch", pages.table(["135M by `gptq`", "windows", "KL", "top-1"], rows))
+
+
+def executorch_export(workspace: Workspace) -> None:
+    model, flags = workspace.model("135M"), ("-t", "executorch", *DATA_FREE)
+    runs = [workspace.export(model, "executorch-rtn", *flags, cold=True) for _ in range(workspace.repeats)]
+    row = ["both shapes", pages.spread([run.seconds for run in runs]), *_memory(max(runs, key=lambda r: r.mebibytes))]
+    pages.publish("executorch export", pages.table(["135M at A8W4", "seconds", "peak MiB", "predicted MiB"], [row]))
+
+
+def executorch_at_3b(workspace: Workspace) -> None:
+    """The check that ends the export loads and runs every file."""
+    run = mediatek_command(workspace, "llama-3.2-3b", 8, 2, "-t", "executorch")
+    label, _, *memory = memory_row("3B width, 8 layers in 2 chunks", run)
+    pages.publish("executorch 3B", pages.table([MEMORY_HEADER[0], *MEMORY_HEADER[2:]], [[label, *memory]]))
