@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from tools.bench import pages
 from tools.bench.exporting import PEER_OF, exporters
