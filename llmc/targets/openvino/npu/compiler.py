@@ -46,12 +46,11 @@ class Compiler:
     @classmethod
     def find(cls, chip: str) -> Compiler:
         named = os.environ.get(VARIABLE)
-        python = shutil.which(Path(named).expanduser()) if named else None
+        python = _program(named) if named else None
         if named and not python:
             raise UnsupportedError(
                 f"--soc {chip} needs Intel's NPU compiler, and {VARIABLE} is {named!r}, which is no program. {_WAYS}"
             )
-        python = python and str(Path(python).absolute())
         try:
             return cls(python, _run_script(python or sys.executable, chip, (), None, _PROBE_SECONDS))
         except _ScriptError as error:
@@ -61,7 +60,7 @@ class Compiler:
     def compile(self, chip: str, folder: Path, graph: str, weights: str, blob: str) -> None:
         """File names are relative to `folder`, so they mean the same to a Windows program."""
         # A cluster's machine may keep its compiler elsewhere.
-        python = shutil.which(os.environ.get(VARIABLE, "")) or self.python or sys.executable
+        python = _program(os.environ.get(VARIABLE, "")) or self.python or sys.executable
         try:
             version = _run_script(python, chip, (graph, weights, blob), folder, None)
         except _ScriptError as error:
@@ -71,6 +70,12 @@ class Compiler:
             ) from None
         if version != self.version:
             raise Error(f"{python} has NPU compiler {version}, and the export began with {self.version}. Use one only.")
+
+
+def _program(name: str) -> str | None:
+    """As an absolute path, because each job runs in a folder of its own."""
+    found = shutil.which(os.path.expanduser(name))  # noqa: PTH111 (a Path would drop a leading "./")
+    return found and str(Path(found).absolute())
 
 
 def _run_script(python: str, chip: str, files: Sequence[str], folder: Path | None, seconds: float | None) -> str:
