@@ -4,7 +4,6 @@
 model: meta-llama/Llama-3.1-8B-Instruct
 targets: [openvino]
 precision: A16W4
-group_size: 128
 chunks: 8
 shapes: [256t1024c, 1t1024c]
 socs: [npu4000]

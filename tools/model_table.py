@@ -130,7 +130,8 @@ def reason_of(error: UnsupportedError) -> str:
 def format_table(rows: list[Row]) -> str:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for row in rows:
-        groups[row.outcome, row.detail].append(f"`{row.model_type}`")
+        why = "no tiny model of it runs in transformers" if row.outcome == "untested" else row.detail
+        groups[row.outcome, why].append(f"`{row.model_type}`")
     outcomes = ("matches", "refused", "untested", "wrong", "crashed")
     counts = {outcome: sum(row.outcome == outcome for row in rows) for outcome in outcomes}
     worst = max((row.error for row in rows if row.outcome == "matches"), default=0)
