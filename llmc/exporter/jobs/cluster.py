@@ -27,6 +27,7 @@ _TRIES = 3
 _TRANSFERS = 2  # at once, however many jobs are running: each holds a few pieces in the exporter's memory
 _POLL_SECONDS = 0.2
 _SURVEY_SECONDS = 120
+_CLOSE_SECONDS = 5
 
 _logger = logging.getLogger("llmc")
 
@@ -79,7 +80,7 @@ class Cluster:
 
     def __init__(self, ray: ModuleType, packages: Sequence[str], time_limit: float, stop: threading.Event) -> None:
         self._ray, self._packages, self._time_limit, self._stop = ray, packages, time_limit, stop
-        self._actors = ray.remote(num_cpus=1)(NodeJob)
+        self._actors = ray.remote(num_cpus=1, max_concurrency=2)(NodeJob)
         self._transfers = threading.Semaphore(_TRANSFERS)
 
     @property
@@ -101,6 +102,8 @@ class Cluster:
                 if tried == _TRIES:
                     raise Error(f"The {title} lost its worker {tried} times: {_last_line(error)}. {KEPT}") from error
             finally:
+                # Killing the actor alone would orphan a compiler that has left the worker's process group.
+                self._ray.wait([actor.close.remote()], timeout=_CLOSE_SECONDS)
                 self._ray.kill(actor)
             _logger.warning("The %s lost its worker or its Ray node. Trying again.", title)
         raise AssertionError("the last try returns or raises")
@@ -117,7 +120,6 @@ class Cluster:
             with self._transfers:
                 for file in job.makes:
                     self._fetch(actor, file, folder / worker.WORK / file)
-        self._get(actor.close.remote())
         return outcome
 
     def _wait_for_a_node(self, opened: Any, title: str, job: Job) -> None:

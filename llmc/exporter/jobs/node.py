@@ -34,6 +34,7 @@ class NodeJob:
 
     def __init__(self) -> None:
         self._stack = ExitStack()
+        self._stop, self._running = threading.Event(), threading.Lock()
 
     def open(self, packages: Sequence[str]) -> dict[str, str | None]:
         self._folder = self._stack.enter_context(self._stack.enter_context(WorkCache()).scratch())
@@ -45,7 +46,8 @@ class NodeJob:
             output.write(piece)
 
     def run(self, makes: Sequence[str], time_limit: float) -> Outcome:
-        return run_worker(self._folder, makes, time_limit, threading.Event())
+        with self._running:
+            return run_worker(self._folder, makes, time_limit, self._stop)
 
     def read(self, file: str, offset: int) -> bytes | None:
         """None for a file that the job did not write."""
@@ -57,4 +59,7 @@ class NodeJob:
             return source.read(PIECE_BYTES)
 
     def close(self) -> None:
-        self._stack.close()
+        """May be called during `run`, which it ends."""
+        self._stop.set()
+        with self._running:
+            self._stack.close()
