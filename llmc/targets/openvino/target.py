@@ -48,15 +48,16 @@ class OpenVinoTarget(Target):
     def build(self, program: Program) -> Build:
         precision = self.options.precision
         masked = arithmetic.MASKED_IN_FLOAT32 if precision == Precision.FP32 else arithmetic.MASKED_IN_FLOAT16
-        # A CPU gains from fewer, larger products. An NPU's compiler slows down on them, so the static graphs stay.
+        # A CPU gains from fewer, larger products. An NPU's compiler slows down on them, except at one token.
         merged = program.map_graphs(merge_linears)
         graphs: dict[str, GraphWriter] = {FLEXIBLE_FILE: partial(flexible_graph, merged, arithmetic.MASKED_IN_FLOAT32)}
         stages, off_npu = [], []
-        for stage in program.stages:
+        for stage, stacked in zip(program.stages, merged.stages, strict=True):
             names = {shape: f"{graph_name(stage, shape.tokens, shape.cache)}.xml" for shape in stage.shapes}
             listed = []
             for shape, name in names.items():
-                graphs[name] = npu.npu_graph(stage, shape) if self._npu else partial(static_graph, stage, shape, masked)
+                plain = partial(static_graph, stage, shape, masked)
+                graphs[name] = npu.npu_graph(stage, stacked, shape) if self._npu else plain
                 blobs = self._npu.blobs(stage, shape) if self._npu else {}
                 compiled = {chip: self.path(blob) for chip, blob in blobs.items()}
                 listed.append(GraphFile(shape.tokens, shape.cache, self.path(name), compiled=compiled))

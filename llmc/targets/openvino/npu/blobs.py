@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.memory import release_memory
+from llmc.passes.merge_linears import merge_linears
 from llmc.shapes import Shape
 from llmc.targets.base import Job, graph_name
 from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
@@ -21,9 +21,13 @@ from llmc.targets.openvino.storage import WeightsFile
 _WEIGHTS = "stage.bin"
 
 
-def npu_graph(stage: Stage, shape: Shape) -> GraphWriter:
-    """Its cache is float16, or the device would convert all of it at every step."""
-    return partial(static_graph, stage, shape, MASKED_IN_FLOAT16, cache_type="f16")
+def npu_graph(stage: Stage, merged: Stage, shape: Shape) -> GraphWriter:
+    """Its cache is float16, or the device would convert all of it at every step.
+
+    `merged` has the linears of one input stacked. Given two grouped matrices that read a single token, the compiler's
+    time grows with the square of their height: minutes for one layer of an 8B model.
+    """
+    return partial(static_graph, merged if shape.tokens == 1 else stage, shape, MASKED_IN_FLOAT16, cache_type="f16")
 
 
 def compiled_shapes(stage: Stage) -> tuple[Shape, ...]:
@@ -47,17 +51,18 @@ def blob_job(stage: Stage, chip: str, compiler: Compiler) -> Job:
         partial(_compile, stage, chip, compiler),
         makes=tuple(blob_name(stage, shape, chip) for shape in stage.shapes),
         isolated=True,
-        memory=max(cost.memory(stage, shape) for shape in stage.shapes),
+        memory=cost.memory(stage),
         size=sum(cost.size(stage, shape) for shape in stage.shapes),
-        work=sum(cost.seconds(stage, shape) for shape in stage.shapes),
+        work=cost.seconds(stage) * len(stage.shapes),
     )
 
 
 def _compile(stage: Stage, chip: str, compiler: Compiler, folder: Path) -> None:
     shapes = {f"{graph_name(stage, shape.tokens, shape.cache)}.xml": shape for shape in stage.shapes}
-    graphs: Mapping[str, GraphWriter] = {name: npu_graph(stage, shape) for name, shape in shapes.items()}
     alone = Program((stage,))
-    ir_job(alone, WeightsFile(_WEIGHTS, alone, alone), graphs, {}).run(folder)
+    merged = alone.map_graphs(merge_linears)
+    graphs = {name: npu_graph(stage, merged.stages[0], shape) for name, shape in shapes.items()}
+    ir_job(alone, WeightsFile(_WEIGHTS, merged, alone), graphs, {}).run(folder)
     release_memory()
     for name, shape in shapes.items():
         compiler.compile(chip, folder, name, _WEIGHTS, blob_name(stage, shape, chip))
