@@ -17,7 +17,7 @@ test-full: lint  ## The same, with the wide matrices and the slow real-model run
 	$(BIN)/pytest -n 2 --dist loadfile -m "not npu"
 
 test-npu: $(VENV)/.dev  ## Set up Intel's NPU compiler, and compile a tiny model with it
-	launcher="$${LLMC_NPU_PYTHON:-$$($(BIN)/python tools/setup_npu_compiler.py)}" && LLMC_NPU_PYTHON="$$launcher" $(BIN)/pytest -m npu
+	launcher="$${LLMC_NPU_PYTHON:-$$($(BIN)/python tools/setup_npu_compiler.py)}" && LLMC_NPU_PYTHON="$$launcher" $(BIN)/pytest -n 2 -m npu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
