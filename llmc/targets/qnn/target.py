@@ -63,7 +63,8 @@ class QnnTarget(Target):
     def capabilities(self) -> Capabilities:
         return Capabilities(
             ops=frozenset(RULES),
-            groups={4: (64, 32, 128, 256, None), 8: (None,)},
+            # Loaded from a binary, the kernel for larger groups writes past its buffer at some widths, such as 576.
+            groups={4: (32, None), 8: (None,)},
             float_bits=(),
             signed_scales=False,
             stepped_scales=True,

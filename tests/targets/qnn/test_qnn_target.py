@@ -133,6 +133,15 @@ def test_four_bit_weights_are_those_of_the_other_target(unshared):
     assert matrices[-1].shape == (320, 64) and matrices[-1].max() == 127
 
 
+def test_binaries_run_at_a_width_where_larger_groups_crash(tmp_path):
+    model = tiny_model(tmp_path / "model", intermediate_size=576, num_hidden_layers=1)
+    options = {"precision": "A16W4", "method": "rtn", "shapes": "1t32c", "socs": ["sm8650"]}
+    with pytest.raises(UnsupportedError, match="one of: 32, channel"):
+        export(model, tmp_path, group_size=64, **options)
+    bundle = export(model, tmp_path, **options)
+    assert divergence(logits(bundle, IDS[:3], device="cpu"), logits(bundle, IDS[:3])) < 0.002
+
+
 @pytest.mark.parametrize("make", [huge_start_token, huge_first_positions, huge_key_bias])
 def test_outliers_do_not_change_the_answer(make, tmp_path):
     """Against the same weights with float activations."""
