@@ -92,9 +92,10 @@ def calibration_cost(workspace: Workspace) -> None:
 
 
 def resuming(workspace: Workspace) -> None:
-    """A default export: whole, again, and killed part-way."""
+    """A calibrated export: whole, again, and killed part-way."""
     manifest = workspace.output("resumed") / "manifest.json"  # it holds every file's hash
     command = ("export", workspace.model("135M"), "-o", manifest.parent, "--force", "-p", "A8W4")
+    command += ("--calibration-tokens", 8192)
     cache = workspace.output("cold-cache", fresh=True).name
     first = workspace.llmc(*command, cache=cache)
     whole, rerun = manifest.read_bytes(), workspace.llmc(*command, cache=cache)
@@ -106,7 +107,7 @@ def resuming(workspace: Workspace) -> None:
         "again, unchanged": rerun,
         f"after a kill at 70% ({'the same' if manifest.read_bytes() == whole else 'DIFFERENT'} bytes)": resumed,
     }
-    header = ["135M at A8W4, verified", "seconds", "over the first", "peak MiB"]
+    header = ["135M at A8W4, 8,192 tokens, verified", "seconds", "over the first", "peak MiB"]
     pages.publish("resuming", pages.table(header, [[label, *_cost(run, first)] for label, run in runs.items()]))
 
 
