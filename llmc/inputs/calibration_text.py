@@ -1,4 +1,4 @@
-"""Turns a calibration file, or a text to score, into sequences of token ids."""
+"""Turns a calibration file into sequences of token ids."""
 
 import logging
 from pathlib import Path
@@ -9,7 +9,6 @@ from llmc.inputs.calibration_files import find_calibration, from_word_start, rea
 from llmc.inputs.calibration_records import Chat, Prompt, Record, Text
 from llmc.inputs.preformatter import Preformatter, load_preformatter
 from llmc.inputs.sampling import spread_groups
-from llmc.inputs.textfile import open_text
 
 log = logging.getLogger("llmc")
 
@@ -67,26 +66,6 @@ def load_calibration(
     if not chosen:
         raise InputError(f"{path}: the model's tokenizer finds no tokens in it. Use another calibration file.")
     return chosen
-
-
-def load_text_windows(path: Path, tokenizer: Tokenizer, window: int, count: int) -> list[list[int]]:
-    """The first `count` windows of a text tokenized whole, with no special tokens. A short text's last is shorter."""
-    wanted = window * count
-    text = ""
-    ids: list[int] = []
-    with open_text(path) as stream:
-        # A cut changes the tokens beside it, so read on until doubling the text leaves the wanted ones alone.
-        while more := stream.read(max(len(text), 4 * wanted, 4096)):
-            text += more
-            earlier, ids = ids, tokenizer.encode(text, special_tokens=False)
-            if len(earlier) > wanted and earlier[:wanted] == ids[:wanted]:
-                break
-            if len(text) > 1024 * max(wanted, 1024):
-                raise InputError(f"{path}: its first {len(text):,} characters hold almost no tokens. Use plain text.")
-    if not (ids and text.strip()):
-        raise InputError(f"{path}: the file holds no text. Give a text file with at least a few sentences.")
-    ids = ids[:wanted]
-    return [ids[start : start + window] for start in range(0, len(ids), window)]
 
 
 def _thinned(records: list[Record], chars: int, excerpt_chars: int) -> list[Record]:

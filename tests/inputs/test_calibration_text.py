@@ -10,7 +10,7 @@ import pytest
 
 from llmc.errors import InputError
 from llmc.inputs import calibration_files
-from llmc.inputs.calibration_text import check_calibration, load_calibration, load_text_windows
+from llmc.inputs.calibration_text import check_calibration, load_calibration
 
 START = 1
 
@@ -307,31 +307,6 @@ def test_a_huge_file_is_sampled_evenly_in_little_memory(write, low_limit, name, 
 def test_faults_in_a_huge_file_are_located(write, low_limit, name, content, message):
     with pytest.raises(InputError, match=message):
         check_calibration(str(write(name, content)), None)
-
-
-class WordTokenizer:
-    """A cut inside a word changes its token."""
-
-    chars_seen = 0
-
-    def encode(self, text, special_tokens):
-        self.chars_seen += len(text)
-        return [START] * special_tokens + [len(word) for word in text.split()]
-
-
-@pytest.mark.parametrize(("window", "count"), [(1, 1), (7, 3), (64, 4), (512, 100)])
-def test_text_windows_equal_those_of_the_whole_file(write, window, count):
-    text = " ".join("x" * (1 + number * 7919 % 97) for number in range(20_000))
-    ids = WordTokenizer().encode(text, False)
-    tokenizer = WordTokenizer()
-    windows = load_text_windows(write("t.txt", text), tokenizer, window, count)
-    assert windows == [ids[start : start + window] for start in range(0, len(ids), window)][:count]
-    assert tokenizer.chars_seen < 8 * 50 * max(window * count, 100)
-
-
-def test_an_empty_text_cannot_be_scored(write):
-    with pytest.raises(InputError, match="no text"):
-        load_text_windows(write("t.txt", "\n"), CharTokenizer(), 8, 2)
 
 
 def test_the_example_prompts_are_each_wrapped_for_llama_3():

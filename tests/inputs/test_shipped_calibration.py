@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from llmc.inputs.calibration_text import load_calibration, load_text_windows
+from llmc.inputs.calibration_text import load_calibration
 from llmc.runtime.text import Tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -66,7 +66,6 @@ def test_no_passage_is_repeated_in_general_or_the_held_out_texts(texts):
 
 
 @pytest.mark.parametrize("path", HELD_OUT, ids=lambda path: path.stem)
-def test_held_out_texts_are_long_enough_and_windowed_exactly(tokenizer, path):
+def test_held_out_texts_are_long_enough(tokenizer, path):
     ids = tokenizer.encode(path.read_text(encoding="utf-8"), special_tokens=False)
     assert len(ids) >= HELD_OUT[path]
-    assert load_text_windows(path, tokenizer, 100, 2) == [ids[:100], ids[100:200]]

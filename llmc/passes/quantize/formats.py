@@ -33,10 +33,6 @@ def matrix_users(graph: Graph) -> dict[Weight, list[Node]]:
     return users
 
 
-def format_bytes(weight: Weight, storage: Format) -> int:
-    return storage.nbytes(*weight.shape) if isinstance(storage, Grid) else weight.size * storage // 8
-
-
 @dataclass(frozen=True)
 class Formats:
     bits: int
