@@ -21,6 +21,7 @@ SECTIONS = {
     "calibration": accuracy.calibration_cost,
     "resuming": accuracy.resuming,
     "growth": exporting.growth,
+    "checking": exporting.checking,
     "large-calibration": exporting.large_calibration,
     "intel-npu": devices.intel_npu,
     "intel-npu-8B": devices.intel_npu_at_8b,

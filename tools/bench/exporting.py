@@ -81,6 +81,15 @@ def growth(workspace: Workspace) -> None:
     pages.publish("growth", pages.table(MEMORY_HEADER, rows))
 
 
+def checking(workspace: Workspace) -> None:
+    model, flags = workspace.model("135M"), ("-p", "A8W4", "--method", "rtn")
+    rows = [
+        memory_row(f"`{switch}`", workspace.export(model, "checked", *flags, switch, cold=True))
+        for switch in ("--no-verify", "--verify")
+    ]
+    pages.publish("checking", pages.table(["135M at A8W4", *MEMORY_HEADER[1:]], rows))
+
+
 def mediatek_command(workspace: Workspace, name: str, layers: int, chunks: int, *more: object) -> Measurement:
     """The command line of ExecuTorch's MediaTek exporter, on a random checkpoint."""
     data = ("-d", ROOT / "examples" / "prompts.txt", "--preformatter", ROOT / "examples" / "llama3.json")
