@@ -243,14 +243,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=str.lower, choices=CONFIGS)
     parser.add_argument("folder", type=Path, help="a new or empty folder")
-    parser.add_argument("--layers", type=int, help="keep only this many layers")
+    parser.add_argument("--layers", type=int, help="this many layers, in place of the model's own number")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--config-only", action="store_true", help="write only config.json, enough for a dry run")
     options = parser.parse_args(arguments)
     config = dict(CONFIGS[options.model])
     if options.layers is not None:
-        if not 1 <= options.layers <= config["num_hidden_layers"]:
-            parser.error(f"--layers must be from 1 to {config['num_hidden_layers']}")
+        if options.layers < 1:
+            parser.error("--layers must be at least 1")
         config["num_hidden_layers"] = options.layers
     if options.seed < 0:
         parser.error("--seed must not be negative")

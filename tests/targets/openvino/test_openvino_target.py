@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,8 +108,11 @@ def test_a_draft_gets_exactly_the_logits_of_single_steps_with_8_bit_activations(
     model, ids = llmc.load(bundle, threads=threads).decoder._model, np.array(IDS * 4)
     model.run(ids[:90], 0, 1)
     together = model.run(ids[90:102], 90, 12).copy()
+    # Without VNNI the plugin computes in floats, where the last digit may differ and nothing amplifies it.
+    tolerance = 0 if "vnni" in Path("/proc/cpuinfo").read_text() else 2e-5
     for position in range(90, 102):
-        np.testing.assert_array_equal(model.run(ids[position : position + 1], position, 1)[0], together[position - 90])
+        alone = model.run(ids[position : position + 1], position, 1)[0]
+        np.testing.assert_allclose(alone, together[position - 90], rtol=0, atol=tolerance)
 
 
 def test_a_static_step_keeps_integers_and_copies_no_cache(tmp_path, source):

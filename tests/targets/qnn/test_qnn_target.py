@@ -184,7 +184,7 @@ class UseSoftplus(Pass):
         ({"passes": [UseSoftplus()]}, "no op softplus"),
         ({"precision": "A8W4"}, "Choose from A16W4, A16W8"),
         ({"socs": ["sm8450"]}, "Choose from sm8550"),
-        ({"precision": "A16W4", "group_size": 16}, "64, 32, 128, 256, channel"),
+        ({"precision": "A16W4", "group_size": 16}, "32, channel"),
         ({"calibration": "none", "calibration_tokens": None}, "needs calibration"),
     ],
 )
