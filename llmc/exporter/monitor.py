@@ -11,6 +11,7 @@ from typing import Any, Self
 import psutil
 
 from llmc.compiler.progress import Advance, Progress
+from llmc.runtime.benchmark import peak_memory
 
 _INTERVAL = 0.05
 _CHILDREN_EVERY = 10  # listing them costs far more than reading a size
@@ -25,6 +26,7 @@ class Monitor(Progress):
         self.job_seconds: dict[str, dict[str, float]] = {}  # by target, then by job
         self.stages: list[dict[str, Any]] = []
         self._display = display
+        self._high_water = peak_memory() or 0
         self._began = time.perf_counter()
         self._samples: list[tuple[float, int]] = []
         self._period = _INTERVAL
@@ -58,6 +60,7 @@ class Monitor(Progress):
             with self._display.task(name, total) as advance:
                 yield advance
         finally:
+            self.peak = max(self.peak, self._own_size())
             self._open.remove(stage)
             if not self._open:
                 self.stages.append({**stage, "seconds": round(self.seconds - start, 2)})
@@ -69,13 +72,18 @@ class Monitor(Progress):
         while True:
             if ticks % _CHILDREN_EVERY == 0:
                 children = own.children(recursive=True)
-            total, ticks = 0, ticks + 1
-            for process in (own, *children):
+            total, ticks = self._own_size(), ticks + 1
+            for process in children:
                 with suppress(psutil.Error):
                     total += process.memory_info().rss
             self._record(total)
             if self._stop.wait(_INTERVAL):
                 return
+
+    def _own_size(self) -> int:
+        """Sampling misses a peak inside native code that holds the interpreter's lock. The kernel's record does not."""
+        before, self._high_water = self._high_water, peak_memory() or 0
+        return max(psutil.Process().memory_info().rss, self._high_water if self._high_water > before else 0)
 
     def _record(self, size: int) -> None:
         self.peak = max(self.peak, size)
