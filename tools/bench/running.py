@@ -50,13 +50,14 @@ def generation_speed(workspace: Workspace, size: str) -> None:
         if not workspace.output(name).exists():
             export()
     rows, bandwidth = [], memory_bandwidth()
+    count = 5 * workspace.repeats if size == "135M" else workspace.repeats + 2  # short rounds vary the most
     for target, peer in PEER_OF.items():
         bundle, folder = workspace.output(f"llmc-{target}-{size}"), workspace.output(f"{peer}-{size}")
         with (
             _driver(sys.executable, "time_llmc.py", bundle) as ours,
             _driver(workspace.peer_python(peer), f"time_{target}_genai.py", folder) as theirs,
         ):
-            rounds = np.array([_round(seed, ours, theirs) for seed in range(workspace.repeats + 3)])[1:]
+            rounds = np.array([_round(seed, ours, theirs) for seed in range(count + 1)])[1:]
             memory = [high_water_mark(driver.process.pid) / 2**20 for driver in (ours, theirs)]
         runtime = _RUNTIME_OF[target]
         for index, measure in enumerate(("prefill, tokens/s", "decode, tokens/s", "first token of 20, ms")):
@@ -82,7 +83,8 @@ def _round(seed: int, *drivers: Driver) -> list[tuple[float, float, float]]:
 def _drafting_gain(bundle: Path, repeats: int) -> str:
     """On a reply that copies its prompt: a passage, and then its first words again."""
     passage = (ROOT / "llmc" / "verification" / "sample.txt").read_text()[:900]
-    prompt, session = f"{passage}\n\nHere is that text once more.\n\n{passage[:80]}", llmc.load(bundle, threads=THREADS)
+    start = " ".join(passage.split()[:30])  # it ends inside a sentence, or a small model would change the subject
+    prompt, session = f"{passage}\n\nHere is that text once more.\n\n{start}", llmc.load(bundle, threads=THREADS)
 
     def decode(draft: bool) -> tuple[float, list[int]]:
         reply = session.generate(prompt, 96, temperature=0, draft=draft)
