@@ -31,7 +31,7 @@ class Monitor(Progress):
         self._samples: list[tuple[float, int]] = []
         self._period = _INTERVAL
         self._open: list[dict[str, Any]] = []
-        self._stop = threading.Event()
+        self._sampling, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
@@ -60,7 +60,7 @@ class Monitor(Progress):
             with self._display.task(name, total) as advance:
                 yield advance
         finally:
-            self.peak = max(self.peak, self._own_size())
+            self._sample()
             self._open.remove(stage)
             if not self._open:
                 self.stages.append({**stage, "seconds": round(self.seconds - start, 2)})
@@ -72,18 +72,20 @@ class Monitor(Progress):
         while True:
             if ticks % _CHILDREN_EVERY == 0:
                 children = own.children(recursive=True)
-            total, ticks = self._own_size(), ticks + 1
+            total, ticks = 0, ticks + 1
             for process in children:
                 with suppress(psutil.Error):
                     total += process.memory_info().rss
-            self._record(total)
+            self._sample(total)
             if self._stop.wait(_INTERVAL):
                 return
 
-    def _own_size(self) -> int:
+    def _sample(self, children: int = 0) -> None:
         """Sampling misses a peak inside native code that holds the interpreter's lock. The kernel's record does not."""
-        before, self._high_water = self._high_water, peak_memory() or 0
-        return max(psutil.Process().memory_info().rss, self._high_water if self._high_water > before else 0)
+        with self._sampling:
+            before, self._high_water = self._high_water, peak_memory() or 0
+            missed = self._high_water if self._high_water > before else 0
+            self._record(max(missed, psutil.Process().memory_info().rss + children))
 
     def _record(self, size: int) -> None:
         self.peak = max(self.peak, size)
