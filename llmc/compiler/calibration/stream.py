@@ -12,7 +12,7 @@ from torch import Tensor
 from llmc.compiler.calibration.store import Store
 from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.linalg import for_rough_products
+from llmc.compiler.linalg import for_repeated_products
 from llmc.compiler.weights import Weight
 
 BatchObserver = Callable[[Node, Tensor, Batch], Tensor | None]
@@ -86,7 +86,7 @@ class Stream:
 
     def _load(self, weight: Weight, as_matrix: bool) -> Tensor:
         values = self.substitutes.get(weight, weight).read().to(self.device)
-        return for_rough_products(values) if self.rough and as_matrix else values
+        return for_repeated_products(values) if self.rough and as_matrix else values
 
 
 def _observe(observe: BatchObserver, batch: Batch, node: Node, value: Tensor) -> Tensor | None:

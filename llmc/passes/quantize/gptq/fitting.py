@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llmc.compiler.calibration import Stream
 from llmc.compiler.ir import Node
-from llmc.compiler.linalg import for_rough_products, linear
+from llmc.compiler.linalg import for_repeated_products, for_rough_products, linear
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.errors import UnsupportedError
@@ -48,7 +48,7 @@ def fit_group(
         # A node that writes to the residual stream can also cancel the error that the stream has already.
         matrix = nodes[0].weight.read().to(device)
         drift = torch.zeros(width, len(matrix), device=device)
-        rough = for_rough_products(matrix)
+        rough = for_repeated_products(matrix)
         values = [stream.read(node) for node in (source, residual) for stream in (exact, rounded)]
         for wanted, given, wanted_sum, given_sum in zip(*values, strict=True):
             miss = linear(wanted - given, rough).add_(wanted_sum - given_sum)

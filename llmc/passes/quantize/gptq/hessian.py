@@ -21,10 +21,11 @@ class Hessian:
     def __init__(self, width: int, device: str) -> None:
         self.matrix = torch.zeros(width, width, device=device)
         self.tokens = 0
+        self._bands = blocks(width, 192 if width < 2048 else 512)  # tall ones run faster, and waste more of a corner
 
     def add(self, channels: Tensor) -> None:
         """`channels` is [width, tokens], contiguous."""
-        for rows in blocks(len(channels), 2 * _BLOCK):
+        for rows in self._bands:
             self.matrix[rows, : rows.stop] += linear(channels[rows], channels[: rows.stop])
         self.tokens += channels.shape[1]
 
@@ -38,7 +39,7 @@ class Hessian:
         typical = float(diagonal.clamp(max=100 * float(diagonal.median())).mean() or diagonal.mean()) or 1.0
         share = _DAMPING + _DAMPING_PER_CHANNEL_OVER_TOKEN * width / self.tokens
         damping = share * typical + 1e-5 * diagonal[order]
-        for rows in blocks(width):
+        for rows in self._bands:
             matrix[rows, rows.stop :] = matrix[rows.stop :, rows].T
         _permute(matrix, order)
         while not _cholesky(matrix, diagonal[order] + damping):
