@@ -7,8 +7,7 @@ from pathlib import Path
 from tools.bench import pages
 from tools.bench.exporting import PEER_OF, exporters
 from tools.bench.measure import Measurement, measure
-from tools.bench.running import DRIVERS
-from tools.bench.workspace import ROOT, Workspace
+from tools.bench.workspace import DRIVERS, ROOT, Workspace
 
 _OTHER_TEXTS = ("code", "chat", "maths", "languages")
 _A8W4 = ("-p", "A8W4", "--no-verify")
@@ -78,16 +77,29 @@ def by_size(workspace: Workspace) -> None:
 def calibration_cost(workspace: Workspace) -> None:
     model, text = workspace.model("135M"), _calibration_text(workspace)
     script = [workspace.peer_python("optimum-intel"), DRIVERS / "calibrate_nncf.py"]
-    peer = measure([*script, model, workspace.output("nncf", fresh=True), text])
     flags = (*_A8W4, "-d", text, "--calibration-tokens", 8192, "--calibration-window", 256)
-    ours = workspace.export(model, "calibrated", *flags, cold=True)
-    scores = workspace.figures("calibrated", workspace.score("calibrated", model))
-    runs = {
-        "optimum-intel, AWQ and scale estimation": (peer, _score_peer(workspace, "optimum-intel", model, "nncf")),
-        "llmc `gptq`": (ours, scores),
+    theirs, ours = [], []
+    for _ in range(workspace.repeats):
+        theirs.append(measure([*script, model, workspace.output("nncf", fresh=True), text]))
+        ours.append(workspace.export(model, "calibrated", *flags, cold=True))
+    tools = {
+        "optimum-intel, AWQ and scale estimation": (theirs, _score_peer(workspace, "optimum-intel", model, "nncf")),
+        "llmc `gptq`": (ours, workspace.figures("calibrated", workspace.score("calibrated", model))),
     }
-    rows = [[label, *_cost(run, ours), *figures] for label, (run, figures) in runs.items()]
-    header = ["135M, 32 windows of 256 tokens", "seconds", "over llmc's", "peak MiB", "MB", "KL", "top-1"]
+    rows = []
+    for label, (runs, figures) in tools.items():
+        seconds = [run.seconds for run in runs]
+        slower = "" if runs is ours else pages.ratios(seconds, [run.seconds for run in ours])
+        rows.append([label, pages.spread(seconds), slower, f"{max(run.mebibytes for run in runs):,.0f}", *figures])
+    header = [
+        f"135M, 32 windows of 256 tokens, {len(ours)} runs",
+        "seconds",
+        "over llmc's",
+        "peak MiB",
+        "MB",
+        "KL",
+        "top-1",
+    ]
     pages.publish("calibration", pages.table(header, rows))
 
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from tools.bench import pages
 from tools.bench.exporting import DATA_FREE, MEMORY_HEADER, mediatek_command, memory_row
-from tools.bench.measure import Measurement
-from tools.bench.workspace import Workspace, folder_megabytes
+from tools.bench.measure import Measurement, measure
+from tools.bench.workspace import DRIVERS, Workspace, folder_megabytes
 
 _INTEL_CHIPS = ("npu3720", "npu4000", "npu5010")
 _INTEL = ("-t", "openvino", "-p", "A16W4", "--jobs", 1, *(word for chip in _INTEL_CHIPS for word in ("--soc", chip)))
 _CALIBRATION = ("--calibration-tokens", 8192)
 _SHORT = ("--windows", 1, "--window", 64)
+_EXPORT_LLM = """
+    base.model_class=smollm2 model.use_kv_cache=True model.use_sdpa_with_kv_cache=True model.dtype_override=fp32
+    quantization.qmode=8da4w quantization.group_size=32 quantization.embedding_quantize='8,0'
+    backend.xnnpack.enabled=True backend.xnnpack.extended_ops=True
+    export.max_seq_length=1024 export.max_context_length=1024
+"""
 
 
 def _memory(run: Measurement) -> list[str]:
@@ -68,8 +76,24 @@ def executorch_accuracy(workspace: Workspace) -> None:
 def executorch_export(workspace: Workspace) -> None:
     model, flags = workspace.model("135M"), ("-t", "executorch", *DATA_FREE)
     runs = [workspace.export(model, "executorch-rtn", *flags, cold=True) for _ in range(workspace.repeats)]
-    row = ["both shapes", pages.spread([run.seconds for run in runs]), *_memory(max(runs, key=lambda r: r.mebibytes))]
-    pages.publish("executorch export", pages.table(["135M at A8W4", "seconds", "peak MiB", "predicted MiB"], [row]))
+    seconds, peer = [run.seconds for run in runs], _executorch_exporter(workspace, model)
+    slower = pages.ratios([peer.seconds] * len(runs), seconds)
+    rows = [
+        ["llmc, both shapes", pages.spread(seconds), *_memory(max(runs, key=lambda run: run.mebibytes)), ""],
+        ["`export_llm`, one method, one run", f"{peer.seconds:,.1f}", f"{peer.mebibytes:,.0f}", "", slower],
+    ]
+    header = ["135M at A8W4", "seconds", "peak MiB", "predicted MiB", "time over llmc's"]
+    pages.publish("executorch export", pages.table(header, rows))
+
+
+def _executorch_exporter(workspace: Workspace, model: Path) -> Measurement:
+    """Converting the checkpoint to the exporter's own names is not timed."""
+    python, folder = workspace.peer_python("executorch"), workspace.output("export_llm", fresh=True)
+    measure([python, DRIVERS / "convert_for_executorch.py", model, folder])
+    files = {"base.checkpoint": "weights.pth", "base.params": "params.json", "export.output_name": "model.pte"}
+    paths = [f"{key}='{folder / name}'" for key, name in files.items()]
+    paths += [f"hydra.run.dir='{folder}'"]
+    return measure([python, "-m", "executorch.extension.llm.export.export_llm", *paths, *_EXPORT_LLM.split()])
 
 
 def executorch_at_3b(workspace: Workspace) -> None:

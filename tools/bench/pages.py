@@ -34,7 +34,8 @@ def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     info = cpuinfo.read_text() if cpuinfo.exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
-    vectors = ", AVX-512" if "avx512f" in info else ", AVX2" if "avx2" in info else ""
+    flags = {"avx512_bf16": ", AVX-512 with bfloat16", "avx512f": ", AVX-512", "avx2": ", AVX2"}
+    vectors = next((text for flag, text in flags.items() if flag in info), "")
     memory = psutil.virtual_memory().total / 2**30
     return f"{psutil.cpu_count()} cores of {name[1] if name else platform.processor()}{vectors}, {memory:.0f} GiB"
 

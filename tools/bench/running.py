@@ -18,10 +18,9 @@ import llmc
 from tools.bench import pages
 from tools.bench.exporting import PEER_OF, exporters
 from tools.bench.measure import environment, high_water_mark
-from tools.bench.workspace import ROOT, Workspace, folder_megabytes
+from tools.bench.workspace import DRIVERS, ROOT, Workspace, folder_megabytes
 
 THREADS = 2
-DRIVERS = Path(__file__).parent / "drivers"
 _RUNTIME_OF = {"onnx": "onnxruntime-genai", "openvino": "OpenVINO GenAI"}
 
 

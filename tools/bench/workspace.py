@@ -14,11 +14,13 @@ from typing import Any
 from tools.bench.measure import Measurement, measure
 
 ROOT = Path(__file__).parents[2]
+DRIVERS = Path(__file__).parent / "drivers"
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 
 _TORCH = "torch==2.13.0"
 _PEERS = {
     "onnxruntime-genai": ["onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "transformers==5.27.1"],
+    "executorch": ["executorch==1.4.1", "safetensors", "transformers==5.27.1"],
     "optimum-intel": ["optimum-intel==2.2.*", "nncf==3.4.0", "openvino==2026.4.1", "openvino-genai==2026.4.1.0"],
 }
 
