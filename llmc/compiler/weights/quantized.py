@@ -167,5 +167,6 @@ def pack_nibbles(integers: Tensor, offset: int = 0) -> np.ndarray:
     """Two 4-bit values a byte along the last axis, the even column in the low half, after adding `offset`."""
     if integers.shape[-1] % 2:
         integers = torch.nn.functional.pad(integers, (0, 1))
-    pairs = (integers + offset).contiguous().view(torch.int16)
+    # Through one axis: a single row counts as contiguous whatever its stride, which the wider view would refuse.
+    pairs = (integers + offset).contiguous().view(-1).view(torch.int16).view(*integers.shape[:-1], -1)
     return ((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).to(torch.uint8).numpy()

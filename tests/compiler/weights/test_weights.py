@@ -82,6 +82,10 @@ def test_nibbles_put_the_even_column_low():
     assert pack_nibbles(integers, 8).tolist() == [[0x09, 0x8F]]
 
 
+def test_nibbles_of_a_single_row_do_not_depend_on_its_stride():
+    assert pack_nibbles(torch.ones(6, 1, dtype=torch.int8).T).tolist() == [[0x11, 0x11, 0x11]]
+
+
 def test_values_beyond_half_precision_are_refused_by_name():
     with pytest.raises(UnsupportedError, match="huge holds values beyond"):
         HalfWeight(ArrayWeight(VALUES * 1e6, "huge")).read()
