@@ -53,6 +53,24 @@ def cut_points(graph: Graph) -> list[Node]:
     return cuts
 
 
+def tail_inputs(graph: Graph) -> list[Node]:
+    """Vectors from which the output follows token by token, so that rows whose output nobody wants can end there.
+
+    In a decoder they are the last attention's result, and the residual stream beside it.
+    """
+    varying: set[Node] = set()
+    for node in graph:
+        if node.op in ("input", "position") or not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    tail: set[Node] = set()
+    for node in reversed(graph.nodes):
+        on_vectors = node.inputs and all(len(item.shape) == 1 for item in (node, *node.inputs))
+        if on_vectors and tail.issuperset(graph.users[node]):
+            tail.add(node)
+    edge = [node for node in graph if node is graph.output or not tail.isdisjoint(graph.users[node])]
+    return [node for node in edge if node in varying and node not in tail]
+
+
 def head_of(graph: Graph) -> Node:
     """The linear node that makes the logits."""
     heavy = [node for node in graph if not node.is_table and not OPS[node.op].elementwise]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -26,22 +26,26 @@ def static_graph(stage: Stage, shape: Shape, files: WeightFiles, int8_activation
 
 
 def flexible_graph(program: Program, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
-    """Every stage in one graph, for any token count and cache size. The head runs from row `first_kept` on."""
+    """Every stage in one graph, for any token count and cache size. Logits start at row `first_kept`."""
     builder = OnnxBuilder("model")
     lowering = _lowering(builder, files, int8_activations, "tokens", "cache")
-    hidden = lower_body(lowering, program, builder.reshape(builder.input("ids", np.int32, ["tokens"]), 1, -1))
-    first = builder.input("first_kept", np.int64, [1])
-    kept = builder.op("Slice", hidden, first, builder.constant([2**31]), builder.constant([1]))
+
+    def kept_rows(x: str, _size: int) -> str:
+        first = builder.input("first_kept", np.int64, [1])
+        return builder.op("Slice", x, first, builder.constant([2**31]), builder.constant([1]))
+
+    kept = lower_body(lowering, program, builder.reshape(builder.input("ids", np.int32, ["tokens"]), 1, -1), kept_rows)
     vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))
     _finish(builder, lower_head(lowering, program, kept), "logits", ("kept", vocabulary))
     return builder
 
 
-def lower_body(lowering: Lowering, program: Program, ids: str) -> str:
-    x = ids
-    for stage in program.stages:
-        if stage.role != "head":
-            x = lowering.run(stage.graph, x)
+def lower_body(
+    lowering: Lowering, program: Program, ids: str, kept_rows: Callable[[str, int], str] | None = None
+) -> str:
+    x, body = ids, [stage for stage in program.stages if stage.role != "head"]
+    for stage in body:
+        x = lowering.run(stage.graph, x, kept_rows if stage is body[-1] else None)
     return x
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from llmc.compiler.interpreter import nodes_needed
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import tail_inputs
 from llmc.compiler.weights import Weight
 from llmc.targets.onnx import attention, matrices
 from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
@@ -29,13 +31,23 @@ class Lowering:
     graph: Graph = field(init=False)
     _values: dict[Node, str] = field(init=False)
 
-    def run(self, graph: Graph, x: str) -> str:
-        """Values are lowered on demand, so a rule can reach past its inputs and fuse them."""
+    def run(self, graph: Graph, x: str, kept_rows: Callable[[str, int], str] | None = None) -> str:
+        """Values are lowered on demand, so a rule can reach past its inputs and fuse them.
+
+        `kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be.
+        """
         self.graph, self._values = graph, {graph.input: x}
-        for node in graph:
+        if kept_rows:
+            edge = tail_inputs(graph)
+            self._lower(edge)
+            self._values = {node: kept_rows(self.value(node), node.size) for node in edge}
+        self._lower([graph.output])
+        return self.value(graph.output)
+
+    def _lower(self, targets: list[Node]) -> None:
+        for node in nodes_needed(targets, self._values):
             if node.op in ("add", "linear"):  # often enough to keep the recursion shallow
                 self.value(node)
-        return self.value(graph.output)
 
     def value(self, node: Node) -> str:
         if node not in self._values:

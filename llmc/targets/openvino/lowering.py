@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from llmc.compiler.interpreter import nodes_needed
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import tail_inputs
 from llmc.compiler.weights import Weight
 from llmc.targets.openvino import matrices
 from llmc.targets.openvino.attention import Cache, attention, rope
@@ -26,13 +28,23 @@ class Lowering:
     graph: Graph = field(init=False)
     _values: dict[Node, Value] = field(init=False)
 
-    def run(self, graph: Graph, x: Value) -> Value:
-        """Values are lowered on demand, so a rule can reach past its inputs and fuse them."""
+    def run(self, graph: Graph, x: Value, kept_rows: Callable[[Value, int], Value] | None = None) -> Value:
+        """Values are lowered on demand, so a rule can reach past its inputs and fuse them.
+
+        `kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be.
+        """
         self.graph, self._values = graph, {graph.input: x}
-        for node in graph:
+        if kept_rows:
+            edge = tail_inputs(graph)
+            self._lower(edge)
+            self._values = {node: kept_rows(self.value(node), node.size) for node in edge}
+        self._lower([graph.output])
+        return self.value(graph.output)
+
+    def _lower(self, targets: list[Node]) -> None:
+        for node in nodes_needed(targets, self._values):
             if node.op in ("add", "linear"):  # often enough to keep the recursion shallow
                 self.value(node)
-        return self.value(graph.output)
 
     def value(self, node: Node) -> Value:
         if node not in self._values:

@@ -18,15 +18,19 @@ def pageable(program: Program) -> bool:
 
 
 def flexible_graph(program: Program, masked_score: float, builder: IrBuilder, files: WeightFiles) -> None:
-    """For one sequence. The head runs only from the row that the input `first_kept` gives."""
+    """For one sequence. Logits start at the row that the input `first_kept` gives."""
     cache = StateCache(builder, masked_score)
     lowering, x = Lowering(builder, files, cache), cache.ids
-    for stage in program.stages:
-        if stage.role != "head":
-            x = lowering.run(stage.graph, x)
-    rows = builder.reshape(x, 1, -1, lowering.graph.output.size)  # paged attention has the tokens on axis 0
-    end_step_axis = (builder.constant([item]) for item in (2**31 - 1, 1, 1))
-    x = builder.op("Slice", rows, builder.input("first_kept", "i64", [1]), *end_step_axis)
+    first_kept = builder.input("first_kept", "i64", [1])
+
+    def kept_rows(x: Value, size: int) -> Value:
+        rows = builder.reshape(x, 1, -1, size)  # paged attention has the tokens on axis 0
+        end_step_axis = (builder.constant([item]) for item in (2**31 - 1, 1, 1))
+        return builder.op("Slice", rows, first_kept, *end_step_axis)
+
+    body = [stage for stage in program.stages if stage.role != "head"]
+    for stage in body:
+        x = lowering.run(stage.graph, x, kept_rows if stage is body[-1] else None)
     slices = [lowering.run(stage.graph, x) for stage in program.with_role("head")]
     builder.output("logits", builder.concat(slices, 2))
 
