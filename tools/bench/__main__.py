@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, devices, exporting, running
+from tools.bench import accuracy, defaults, devices, exporting, running
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -17,6 +17,9 @@ SECTIONS = {
     **{f"run-{size}": partial(running.generation_speed, size=size) for size in _BESIDE_PEERS},
     **{f"peer-accuracy-{size}": partial(accuracy.peers, size=size) for size in _BESIDE_PEERS},
     **{f"accuracy-{size}": partial(accuracy.by_method, size=size) for size in MODELS},
+    "group-sizes": defaults.group_sizes,
+    "shapes": defaults.shapes,
+    "openvino": accuracy.on_openvino,
     "sizes": accuracy.by_size,
     "calibration": accuracy.calibration_cost,
     "resuming": accuracy.resuming,

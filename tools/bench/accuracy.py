@@ -43,6 +43,15 @@ def by_method(workspace: Workspace, size: str) -> None:
     pages.publish(f"accuracy {size}", pages.table([size, "MB", "KL", "top-1"], rows))
 
 
+def on_openvino(workspace: Workspace) -> None:
+    model, rows = workspace.model("135M"), []
+    for precision in ("A16W8", "A16W4", "A8W4"):
+        workspace.export(model, "openvino", "-t", "openvino", "-p", precision, "--method", "rtn", "--no-verify")
+        score = workspace.score("openvino", model, "--flexible")
+        rows.append([precision, f"{score['kl']:.4f}", f"{score['top1']:.0%}"])
+    pages.publish("openvino", pages.table(["135M by `rtn`", "KL", "top-1"], rows))
+
+
 def peers(workspace: Workspace, size: str) -> None:
     model, commands, rows = workspace.model(size), exporters(workspace, size), []
     for target, peer in PEER_OF.items():

@@ -36,8 +36,8 @@ class Driver:
 
 
 @contextmanager
-def _driver(python: Path | str, script: str, folder: Path) -> Iterator[Driver]:
-    command = [str(python), str(DRIVERS / script), str(folder), str(THREADS)]
+def start_driver(python: Path | str, script: str, folder: Path, *flags: str) -> Iterator[Driver]:
+    command = [str(python), str(DRIVERS / script), str(folder), str(THREADS), *flags]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment()
     ) as child:
@@ -53,10 +53,10 @@ def generation_speed(workspace: Workspace, size: str) -> None:
     for target, peer in PEER_OF.items():
         bundle, folder = workspace.output(f"llmc-{target}-{size}"), workspace.output(f"{peer}-{size}")
         with (
-            _driver(sys.executable, "time_llmc.py", bundle) as ours,
-            _driver(workspace.peer_python(peer), f"time_{target}_genai.py", folder) as theirs,
+            start_driver(sys.executable, "time_llmc.py", bundle) as ours,
+            start_driver(workspace.peer_python(peer), f"time_{target}_genai.py", folder) as theirs,
         ):
-            rounds = np.array([_round(seed, ours, theirs) for seed in range(count + 1)])[1:]
+            rounds = np.array([timed_round(seed, ours, theirs) for seed in range(count + 1)])[1:]
             memory = [high_water_mark(driver.process.pid) / 2**20 for driver in (ours, theirs)]
         runtime = _RUNTIME_OF[target]
         for index, measure in enumerate(("prefill, tokens/s", "decode, tokens/s", "first token of 20, ms")):
@@ -69,7 +69,7 @@ def generation_speed(workspace: Workspace, size: str) -> None:
     pages.publish(f"run {size}", pages.table([f"{size}, beside", "measure", "llmc", "peer", "llmc over peer"], rows))
 
 
-def _round(seed: int, *drivers: Driver) -> list[tuple[float, float, float]]:
+def timed_round(seed: int, *drivers: Driver) -> list[tuple[float, float, float]]:
     generator = random.Random(seed)
     long, short = ([generator.randrange(100, 49_000) for _ in range(count)] for count in (256, 20))
     figures = []

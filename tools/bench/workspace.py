@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 DRIVERS = Path(__file__).parent / "drivers"
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 
+_SCORES: dict[object, dict[str, Any]] = {}  # several sections score the same bundle
+
 _TORCH = "torch==2.13.0"
 _PEERS = {
     "onnxruntime-genai": ["onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "transformers==5.27.1"],
@@ -79,7 +81,11 @@ class Workspace:
             self.output(f"{name}-cache", fresh=True)
 
     def score(self, name: str, model: Path, *flags: object, text: Path | None = None) -> dict[str, Any]:
-        return self.llmc("verify", self.output(name), "--model", model, "--text", text or self.text, *flags).result
+        arguments = ("--model", model, "--text", text or self.text, *flags)
+        key = ((self.output(name) / "manifest.json").read_text(), arguments)  # it holds every file's hash
+        if key not in _SCORES:
+            _SCORES[key] = self.llmc("verify", self.output(name), *arguments).result
+        return _SCORES[key]
 
     def figures(self, name: str, score: dict[str, Any]) -> list[str]:
         """The cells under MB, KL and top-1."""

@@ -6,7 +6,7 @@ import time
 
 import llmc
 
-session = llmc.load(sys.argv[1], threads=int(sys.argv[2]))
+session = llmc.load(sys.argv[1], threads=int(sys.argv[2]), static="static" in sys.argv[3:])
 for line in sys.stdin:
     prompt, count = json.loads(line)
     began = time.perf_counter()
