@@ -37,7 +37,7 @@ def plan_memory(
             working = nncf_bytes(graph)
         if mixes_precision:
             working = max(working, sensitivity_bytes(graph))
-        working += working // 5  # freed blocks that the allocator cannot give back between two large matrices
+        working += working // 3  # freed blocks that the allocator cannot give back between two large matrices
         activations = activation_bytes(graph, calibration_tokens)
         room = min(options.max_memory, resident + machine.free_memory()) - base - working if options.max_memory else 0
         spill = activations > (room if options.max_memory else _SMALL_ENOUGH_TO_HOLD)
