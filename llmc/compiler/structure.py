@@ -53,15 +53,21 @@ def cut_points(graph: Graph) -> list[Node]:
     return cuts
 
 
+def per_token_nodes(graph: Graph) -> set[Node]:
+    """Those with a row for each token, unlike constants and what follows from constants alone."""
+    varying: set[Node] = set()
+    for node in graph:
+        if node.op in ("input", "position") or not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    return varying
+
+
 def tail_inputs(graph: Graph) -> list[Node]:
     """Vectors from which the output follows token by token, so that rows whose output nobody wants can end there.
 
     In a decoder they are the last attention's result, and the residual stream beside it.
     """
-    varying: set[Node] = set()
-    for node in graph:
-        if node.op in ("input", "position") or not varying.isdisjoint(node.inputs):
-            varying.add(node)
+    varying = per_token_nodes(graph)
     tail: set[Node] = set()
     for node in reversed(graph.nodes):
         on_vectors = node.inputs and all(len(item.shape) == 1 for item in (node, *node.inputs))

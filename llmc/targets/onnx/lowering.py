@@ -11,7 +11,7 @@ import numpy as np
 
 from llmc.compiler.interpreter import nodes_needed
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.structure import tail_inputs
+from llmc.compiler.structure import per_token_nodes, tail_inputs
 from llmc.compiler.weights import Weight
 from llmc.targets.onnx import attention, matrices
 from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
@@ -30,13 +30,14 @@ class Lowering:
     cache: Callable[[int, str, int, int], tuple[str, str]]  # (slot, "key" or "value", heads, size) -> past, present
     graph: Graph = field(init=False)
     _values: dict[Node, str] = field(init=False)
+    _per_token: set[Node] = field(init=False)
 
     def run(self, graph: Graph, x: str, kept_rows: Callable[[str, int], str] | None = None) -> str:
         """Values are lowered on demand, so a rule can reach past its inputs and fuse them.
 
         `kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be.
         """
-        self.graph, self._values = graph, {graph.input: x}
+        self.graph, self._values, self._per_token = graph, {graph.input: x}, per_token_nodes(graph)
         if kept_rows:
             edge = tail_inputs(graph)
             self._lower(edge)
@@ -53,6 +54,24 @@ class Lowering:
         if node not in self._values:
             self._values[node] = RULES[node.op](self, node)
         return self._values[node]
+
+    def add(self, node: Node) -> str:
+        """One kernel adds to the residual stream and takes its RMS norm."""
+        inputs = [self.value(item) for item in node.inputs]
+        norms = [user for user in self.graph.users[node] if user.op == "rms_norm" and set(user.weights) == {"weight"}]
+        vectors = all(item in self._per_token and item.shape == (node.size,) for item in node.inputs)
+        if not (norms and vectors):
+            return self.builder.op("Add", *inputs)
+        norm, total = norms[0], self.builder.fresh_name()
+        self._values[norm] = self.builder.fresh_name()
+        self.builder.node(
+            "SkipSimplifiedLayerNormalization",
+            [*inputs, self.floats(norm.weight)],
+            [self._values[norm], "", "", total],
+            MICROSOFT,
+            epsilon=norm.attrs["eps"],
+        )
+        return total
 
     def flat(self, node: Node) -> str:
         """The node as [batch, tokens, size]."""
@@ -104,10 +123,11 @@ def _transpose(lowering: Lowering, node: Node) -> str:
     return _direct("Transpose", perm=[0, 1, *(axis + 2 for axis in node.attrs["order"])])(lowering, node)
 
 
-_SAME_OP = "Add Sub Mul Div Pow Neg Abs Exp Log Sqrt Erf Tanh Sigmoid Softplus Relu Gelu"
+_SAME_OP = "Sub Mul Div Pow Neg Abs Exp Log Sqrt Erf Tanh Sigmoid Softplus Relu Gelu"
 
 RULES: dict[str, Callable[[Lowering, Node], str]] = {
     **{op.lower(): _direct(op) for op in _SAME_OP.split()},
+    "add": Lowering.add,
     "maximum": _direct("Max"),
     "minimum": _direct("Min"),
     "gelu_tanh": _direct("Gelu", approximate="tanh"),

@@ -72,6 +72,13 @@ def test_the_engine_keeps_quantized_weights_as_integers(tmp_path, precision):
     assert max(floats) < 32 * 64
 
 
+def test_a_residual_sum_and_its_norm_are_one_kernel(tmp_path):
+    bundle = llmc.export(tiny_model(tmp_path / "model"), output=tmp_path / "out", **{**SMALL, "chunks": 1})
+    graph = onnx.load(bundle.path / "onnx" / "model.onnx", load_external_data=False).graph
+    ops = [node.op_type for node in graph.node]
+    assert (ops.count("SkipSimplifiedLayerNormalization"), ops.count("SimplifiedLayerNormalization")) == (4, 1)
+
+
 @pytest.mark.parametrize("target", ["onnx", "openvino"])
 def test_weights_are_stored_once_for_all_shapes_and_once_when_tied(tmp_path, target):
     def size(tied, shapes):
