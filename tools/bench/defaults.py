@@ -6,17 +6,19 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
 from tools.bench import pages
 from tools.bench.exporting import DATA_FREE, PEER_OF
+from tools.bench.measure import high_water_mark
 from tools.bench.running import Driver, start_driver, timed_round
 from tools.bench.workspace import Workspace
 
 _GROUPS, _DEFAULT_GROUP = (32, 64, 128), 64
 _STEPS, _DEFAULT_STEPS = ((64,), (128,), (256,), (512,), (256, 32)), (256,)
-_PROMPTS = (20, 800)
+_SHORT, _LONG = 20, 750
 
 
 def group_sizes(workspace: Workspace) -> None:
@@ -39,11 +41,13 @@ def shapes(workspace: Workspace) -> None:
     names = [f"shapes-{index}" for index in range(len(_STEPS))]
     for name, steps in zip(names, _STEPS, strict=True):
         workspace.export(model, name, *DATA_FREE, "--shapes", ",".join(f"{step}t1024c" for step in (*steps, 1)))
-    for mode in ("flexible", "static"):
-        rounds = _rounds(workspace, names, 2 * workspace.repeats, _prefill_rates, mode)
-        for measure, tokens in enumerate(_PROMPTS):
+    for mode, prompts in (("flexible", (_LONG,)), ("static", (_SHORT, _LONG))):
+        rounds = _rounds(workspace, names, 3 * workspace.repeats, partial(_prefill_rates, prompts), mode)
+        for measure, tokens in enumerate(prompts):
             header.append(f"{tokens} tokens, {mode}")
             columns.append(_over_default(rounds[:, :, measure], _STEPS.index(_DEFAULT_STEPS)))
+    header.append("peak MiB, static")
+    columns.append([f"{_static_peak(workspace, name) / 2**20:,.0f}" for name in names])
     labels = [", ".join(map(str, (*steps, 1))) for steps in _STEPS]
     pages.publish("shapes", pages.table(header, zip(labels, *columns, strict=True)))
 
@@ -60,9 +64,17 @@ def _rounds(
         return np.array([one_round(seed, *drivers) for seed in range(count + 1)])[1:]
 
 
-def _prefill_rates(seed: int, *drivers: Driver) -> list[list[float]]:
+def _static_peak(workspace: Workspace, name: str) -> int:
+    """With every shape loaded."""
+    with start_driver(sys.executable, "time_llmc.py", workspace.output(name), "static") as driver:
+        for count in (_SHORT, _LONG):
+            driver.reply(list(range(count, 2 * count)), 2)
+        return high_water_mark(driver.process.pid)
+
+
+def _prefill_rates(lengths: Sequence[int], seed: int, *drivers: Driver) -> list[list[float]]:
     generator = random.Random(seed)
-    prompts = [[generator.randrange(100, 49_000) for _ in range(count)] for count in _PROMPTS]
+    prompts = [[generator.randrange(100, 49_000) for _ in range(count)] for count in lengths]
     return [[len(prompt) / driver.reply(prompt, 1)[0] for prompt in prompts] for driver in drivers]
 
 
