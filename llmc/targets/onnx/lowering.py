@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from llmc.compiler.interpreter import nodes_needed
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.structure import per_token_nodes, tail_inputs
+from llmc.compiler.structure import per_token_nodes
 from llmc.compiler.weights import Weight
+from llmc.targets.on_demand import OnDemandLowering
 from llmc.targets.onnx import attention, matrices
 from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
 from llmc.targets.weight_files import WeightFiles
 
 
 @dataclass
-class Lowering:
+class Lowering(OnDemandLowering[str]):
     """One ONNX graph in the making. The callables supply what depends on the graph's interface, when first needed."""
 
     builder: OnnxBuilder
@@ -28,32 +28,14 @@ class Lowering:
     positions: Callable[[], str]  # integers [batch, tokens]
     lengths: Callable[[], tuple[str, str]]  # int32 [batch], the last position; int32 [], one more than that
     cache: Callable[[int, str, int, int], tuple[str, str]]  # (slot, "key" or "value", heads, size) -> past, present
-    graph: Graph = field(init=False)
-    _values: dict[Node, str] = field(init=False)
     _per_token: set[Node] = field(init=False)
 
     def run(self, graph: Graph, x: str, kept_rows: Callable[[str, int], str] | None = None) -> str:
-        """Values are lowered on demand, so a rule can reach past its inputs and fuse them.
+        self._per_token = per_token_nodes(graph)
+        return super().run(graph, x, kept_rows)
 
-        `kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be.
-        """
-        self.graph, self._values, self._per_token = graph, {graph.input: x}, per_token_nodes(graph)
-        if kept_rows:
-            edge = tail_inputs(graph)
-            self._lower(edge)
-            self._values = {node: kept_rows(self.value(node), node.size) for node in edge}
-        self._lower([graph.output])
-        return self.value(graph.output)
-
-    def _lower(self, targets: list[Node]) -> None:
-        for node in nodes_needed(targets, self._values):
-            if node.op in ("add", "linear"):  # often enough to keep the recursion shallow
-                self.value(node)
-
-    def value(self, node: Node) -> str:
-        if node not in self._values:
-            self._values[node] = RULES[node.op](self, node)
-        return self._values[node]
+    def _apply_rule(self, node: Node) -> str:
+        return RULES[node.op](self, node)
 
     def add(self, node: Node) -> str:
         """One kernel adds to the residual stream and takes its RMS norm."""

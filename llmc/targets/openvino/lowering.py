@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from llmc.compiler.interpreter import nodes_needed
-from llmc.compiler.ir import Graph, Node
-from llmc.compiler.structure import tail_inputs
+from llmc.compiler.ir import Node
 from llmc.compiler.weights import Weight
+from llmc.targets.on_demand import OnDemandLowering
 from llmc.targets.openvino import matrices
 from llmc.targets.openvino.attention import Cache, attention, rope
 from llmc.targets.openvino.builder import IrBuilder, Value
@@ -18,38 +17,16 @@ from llmc.targets.weight_files import WeightFiles
 
 
 @dataclass
-class Lowering:
+class Lowering(OnDemandLowering[Value]):
     """One OpenVINO graph in the making. `cache` supplies what depends on the graph's interface."""
 
     builder: IrBuilder
     files: WeightFiles
     cache: Cache
     static_steps: bool = False  # a fixed number of tokens, above one
-    graph: Graph = field(init=False)
-    _values: dict[Node, Value] = field(init=False)
 
-    def run(self, graph: Graph, x: Value, kept_rows: Callable[[Value, int], Value] | None = None) -> Value:
-        """Values are lowered on demand, so a rule can reach past its inputs and fuse them.
-
-        `kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be.
-        """
-        self.graph, self._values = graph, {graph.input: x}
-        if kept_rows:
-            edge = tail_inputs(graph)
-            self._lower(edge)
-            self._values = {node: kept_rows(self.value(node), node.size) for node in edge}
-        self._lower([graph.output])
-        return self.value(graph.output)
-
-    def _lower(self, targets: list[Node]) -> None:
-        for node in nodes_needed(targets, self._values):
-            if node.op in ("add", "linear"):  # often enough to keep the recursion shallow
-                self.value(node)
-
-    def value(self, node: Node) -> Value:
-        if node not in self._values:
-            self._values[node] = RULES[node.op](self, node)
-        return self._values[node]
+    def _apply_rule(self, node: Node) -> Value:
+        return RULES[node.op](self, node)
 
     def shaped(self, x: Value, shape: tuple[int, ...]) -> Value:
         return self.builder.reshape(x, 0, 0, *shape)
