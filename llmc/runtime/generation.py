@@ -11,8 +11,8 @@ import numpy as np
 
 from llmc.runtime.decoders import Decoder
 from llmc.runtime.drafting import Drafter
-from llmc.runtime.pieces import Piece, PieceWriter
 from llmc.runtime.sampling import Sampler
+from llmc.runtime.text.pieces import Piece, PieceWriter
 
 StopReason = Literal["stop", "length", "context"]
 

@@ -15,10 +15,10 @@ from llmc.runtime.bundle import Bundle, read_json_object
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
 from llmc.runtime.engines import find_engine, open_engine
 from llmc.runtime.generation import Generation, Request
-from llmc.runtime.pieces import PieceWriter
 from llmc.runtime.placement import choose_device, place_stages
 from llmc.runtime.sampling import Sampler, Sampling
 from llmc.runtime.text import GENERATION_CONFIG_NAME, Messages, Tokenizer
+from llmc.runtime.text.pieces import PieceWriter
 from llmc.runtime.windows import check_fits
 
 TokenIds = Sequence[int] | np.ndarray

@@ -1,8 +1,8 @@
 import pytest
 
 from llmc.errors import InputError
-from llmc.runtime import chat_template
-from llmc.runtime.chat_template import ChatTemplate
+from llmc.runtime.text import chat_template
+from llmc.runtime.text.chat_template import ChatTemplate
 from tests.support.models import tiny_tokenizer
 
 MESSAGES = [

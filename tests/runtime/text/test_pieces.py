@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
-from llmc.runtime.pieces import PieceWriter
 from llmc.runtime.text import Tokenizer
+from llmc.runtime.text.pieces import PieceWriter
 from tests.support.models import tiny_tokenizer
 
 

@@ -15,7 +15,7 @@ from llmc.errors import InputError
 from llmc.runtime.bundle import read_json_object
 
 if TYPE_CHECKING:
-    from llmc.runtime.chat_template import ChatTemplate
+    from llmc.runtime.text.chat_template import ChatTemplate
 
 TOKENIZER_NAME = "tokenizer.json"
 TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
@@ -87,7 +87,7 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        from llmc.runtime.chat_template import ChatTemplate  # raw prompts need no Jinja
+        from llmc.runtime.text.chat_template import ChatTemplate  # raw prompts need no Jinja
 
         if self._template_source is None:
             raise InputError("This model has no chat template. Give it raw text, or export an instruction-tuned model.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmc.runtime.text import Detokenizer, Tokenizer
+from llmc.runtime.text.tokenizer import Detokenizer, Tokenizer
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,19 @@
+"""Text in a bundle: the tokenizer, the chat template, and the pieces of a reply."""
+
+from llmc.runtime.text.tokenizer import (
+    CHAT_TEMPLATE_NAME,
+    GENERATION_CONFIG_NAME,
+    TOKENIZER_CONFIG_NAME,
+    TOKENIZER_NAME,
+    Messages,
+    Tokenizer,
+)
+
+__all__ = [
+    "CHAT_TEMPLATE_NAME",
+    "GENERATION_CONFIG_NAME",
+    "TOKENIZER_CONFIG_NAME",
+    "TOKENIZER_NAME",
+    "Messages",
+    "Tokenizer",
+]
