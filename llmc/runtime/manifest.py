@@ -67,6 +67,7 @@ class SourceModel:
     hidden_size: int
     vocab_size: int  # rows of the head, which may exceed the tokenizer's
     parameters: int
+    dropped_towers: list[str] = field(default_factory=list)  # of a multimodal model: "vision", "audio"
 
 
 @dataclass(frozen=True)
