@@ -25,6 +25,7 @@ class Capabilities:
     half_activations: bool = False  # computes in float16, so its passes measure the model's ranges
     max_file_bytes: int | None = None  # of one stage's weights
     head_slice_elements: int = 2**25  # the largest matrix that one head graph should hold
+    features: frozenset[str] = frozenset()  # the optional features of ops that it has: see `Op.features`
 
 
 def common(all_of: Sequence[Capabilities]) -> Capabilities:
@@ -47,4 +48,5 @@ def common(all_of: Sequence[Capabilities]) -> Capabilities:
         half_activations=any(item.half_activations for item in all_of),
         max_file_bytes=min(limits, default=None),
         head_slice_elements=min(item.head_slice_elements for item in all_of),
+        features=frozenset.intersection(*(item.features for item in all_of)),
     )

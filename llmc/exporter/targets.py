@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from llmc.compiler.ir import Program
+from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.ir import Node, Program
 from llmc.errors import InputError, UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.targets import find_target
@@ -33,15 +34,23 @@ def check_support(program: Program, targets: Sequence[Target]) -> None:
     """Lists everything that a target cannot take, in one error."""
     problems: dict[str, list[str]] = defaultdict(list)
     for target in targets:
-        ops = target.capabilities().ops
+        capabilities = target.capabilities()
         for node in program.find():
-            if reason := (target.objection(node) if node.op in ops else f"it has no op {node.op}"):
+            if reason := _lack(node, capabilities) or target.objection(node):
                 problems[f"{target.name}: {reason}"].append(node.where)
     if problems:
         lines = [f"  {problem} ({_some(list(dict.fromkeys(modules)))})" for problem, modules in problems.items()]
         raise UnsupportedError(
             "\n".join(["A chosen target cannot take this model:", *lines, "Choose another target or precision."])
         )
+
+
+def _lack(node: Node, capabilities: Capabilities) -> str | None:
+    if node.op not in capabilities.ops:
+        return f"it has no op {node.op}"
+    if missing := sorted(node.traits.features(node) - capabilities.features):
+        return f"its {node.op} does not support {' or '.join(name.replace('_', ' ') for name in missing)}"
+    return None
 
 
 def _some(modules: list[str]) -> str:

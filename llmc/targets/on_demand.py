@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from llmc.compiler.interpreter import nodes_needed
 from llmc.compiler.ir import Graph, Node
@@ -13,9 +13,11 @@ from llmc.compiler.structure import tail_inputs
 Value = TypeVar("Value")
 
 
-class OnDemandLowering(ABC, Generic[Value]):
-    graph: Graph
-    _values: dict[Node, Value]
+@dataclass
+class OnDemandLowering(Generic[Value]):
+    rules: Mapping[str, Callable[[Any, Node], Value]]  # op -> rule(lowering, node)
+    graph: Graph = field(init=False)
+    _values: dict[Node, Value] = field(init=False)
 
     def run(self, graph: Graph, x: Value, kept_rows: Callable[[Value, int], Value] | None = None) -> Value:
         """`kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be."""
@@ -29,11 +31,8 @@ class OnDemandLowering(ABC, Generic[Value]):
 
     def value(self, node: Node) -> Value:
         if node not in self._values:
-            self._values[node] = self._apply_rule(node)
+            self._values[node] = self.rules[node.op](self, node)
         return self._values[node]
-
-    @abstractmethod
-    def _apply_rule(self, node: Node) -> Value: ...
 
     def _lower(self, targets: list[Node]) -> None:
         for node in nodes_needed(targets, self._values):

@@ -1,16 +1,18 @@
-"""The one node class."""
+"""Nodes, and the `Op` that gives a node its meaning. Each is defined in terms of the other."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from llmc.compiler.cache import digest
-from llmc.compiler.ir.ops import OPS, Signature
+from llmc.compiler.ir.signature import REQUIRED, Dims, Signature, expect
 from llmc.compiler.weights import Weight
 from llmc.errors import Error
 
@@ -35,7 +37,7 @@ class Node:
     """One operation and its result. Immutable: edit with `replace`.
 
     `shape` is the shape for one token. Every value has a leading token axis besides, which the IR leaves unsaid, so one
-    graph serves every static shape and no op but `attention` can mix tokens.
+    graph serves every static shape and only an op that declares state can mix tokens.
     """
 
     op: str
@@ -59,6 +61,15 @@ class Node:
             raise GraphError(f"invalid {self.op} node at {self.where}: {error}") from None
         object.__setattr__(self, "attrs", attrs)
         object.__setattr__(self, "shape", shape)
+
+    @property
+    def traits(self) -> Op:
+        return OPS[self.op]
+
+    @property
+    def states(self) -> Sequence[StateSpec]:
+        """What the node keeps of earlier tokens. It is empty unless the node mixes tokens."""
+        return self.traits.state(self) if self.traits.state else ()
 
     @property
     def where(self) -> str:
@@ -113,3 +124,54 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {list(self.shape)} at {self.where}>"
+
+
+class StateSpec(NamedTuple):
+    """One thing that a node keeps between steps, such as attention's keys."""
+
+    role: str
+    source: Node  # the input that is written to it
+    shape: Dims  # of what one token adds
+    window: int  # how many of the latest tokens are read, the current one included; 0 for all
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op's signature, shape rule, reference evaluation and traits. Passes ask the traits, not the op's name."""
+
+    arity: int | None
+    infer: Callable[[Signature], Dims]
+    evaluate: Callable[..., Tensor]  # (step, node, *inputs), on tensors of [tokens, *shape]
+    attrs: Mapping[str, Any] = field(default_factory=dict)  # name -> default
+    weights: tuple[str, ...] = ()
+    optional_weights: tuple[str, ...] = ()
+    elementwise: bool = False
+    # What a node keeps of earlier tokens. An op without it computes each token alone.
+    state: Callable[[Node], Sequence[StateSpec]] | None = None
+    # The optional features that a node needs of a target: see `Capabilities.features`.
+    features: Callable[[Node], frozenset[str]] = lambda _node: frozenset()
+    matrices: tuple[str, ...] = ()  # roles of weights [outputs, inputs] that multiply the first input
+    lookup_tables: tuple[str, ...] = ()  # roles of weights whose rows are picked by an integer input
+    position_tables: tuple[str, ...] = ()  # roles of weights with a row for each position
+
+    def check(self, given: Signature) -> tuple[dict[str, Any], Dims]:
+        """The attributes with their defaults, and the result's shape."""
+        expect(self.arity in (None, len(given.inputs)), f"it takes {self.arity} inputs, not {len(given.inputs)}")
+        attrs = {**self.attrs, **given.attrs}
+        complete = attrs.keys() == self.attrs.keys() and all(value is not REQUIRED for value in attrs.values())
+        expect(complete, f"its attributes are {list(self.attrs)}, not {list(given.attrs)}")
+        allowed = {*self.weights, *self.optional_weights}
+        expect({*self.weights} <= given.weights.keys() <= allowed, f"its weights are {sorted(allowed)}")
+        for role, weight in given.weights.items():
+            expect(isinstance(weight, Weight), f"its {role} must be a Weight; wrap a tensor in ArrayWeight")
+        return attrs, tuple(self.infer(given._replace(attrs=attrs)))
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(name: str, op: Op) -> None:
+    """Adds an op to the IR. Each module in `ops/` calls it for its own."""
+    if name in OPS:
+        raise GraphError(f"the op {name} is defined twice")
+    OPS[name] = op

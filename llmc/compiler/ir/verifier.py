@@ -2,7 +2,6 @@
 
 from llmc.compiler.ir.graph import Graph
 from llmc.compiler.ir.node import GraphError, Node
-from llmc.compiler.ir.ops import OPS
 from llmc.compiler.ir.printer import format_node
 from llmc.compiler.ir.program import Program
 from llmc.compiler.weights import QuantizedWeight
@@ -32,7 +31,7 @@ def _problem(node: Node) -> str | None:
     if node.op != "embedding" and any(item.shape == () for item in node.inputs):
         return "only an embedding may read the token ids"
     constants = sum(item.op == "constant" for item in node.inputs)
-    if constants and (constants == len(node.inputs) or not OPS[node.op].elementwise):
+    if constants and (constants == len(node.inputs) or not node.traits.elementwise):
         return "a constant may only be one operand of a binary op"
     for role, weight in node.weights.items():
         if isinstance(weight, QuantizedWeight) and (role != "weight" or node.op not in ("linear", "embedding")):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import ActivationRange, Graph, Node, Program
-from llmc.compiler.ir.ops import attention_scores, visible
+from llmc.compiler.ir.ops.attention import attention_scores, visible
 from llmc.compiler.pipeline import Context, Pass
 from llmc.errors import UnsupportedError
 from llmc.passes.activations.measuring import Meter, measure

@@ -13,7 +13,7 @@ from torch import Tensor
 from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.ir.ops import attention_scores, visible
+from llmc.compiler.ir.ops.attention import attention_scores, visible
 from llmc.passes.activations.measuring import Meter
 
 NORMS = ("rms_norm", "layer_norm")

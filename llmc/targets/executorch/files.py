@@ -16,7 +16,7 @@ from llmc.targets.executorch import vendor, xnnpack
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.delegate import Delegate
 from llmc.targets.executorch.form import TIED_FILE, Form, file_name
-from llmc.targets.executorch.lowering import lower
+from llmc.targets.executorch.method import lower
 from llmc.targets.executorch.partitioned import partitioned
 from llmc.targets.executorch.programs import exported_program
 from llmc.targets.executorch.values import Method, reachable

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import QuantizedWeight, Weight, origin
 from llmc.targets.executorch import values
 from llmc.targets.executorch.constants import Constants
+from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.quantization import through_int8
 from llmc.targets.executorch.values import Value, binary, constant, narrow, permute, unary, view
-
-if TYPE_CHECKING:
-    from llmc.targets.executorch.lowering import Lowering
 
 WIDEN = "aten._to_copy.default"
 

@@ -21,7 +21,7 @@ from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_n
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
 from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name, input_names, output_names
-from llmc.targets.executorch.lowering import RULES
+from llmc.targets.executorch.rules import RULES
 from llmc.units import GIB
 
 
@@ -60,7 +60,7 @@ class ExecuTorchTarget(Target):
     def capabilities(self) -> Capabilities:
         dynamic = not self.form.static
         return Capabilities(
-            ops=frozenset(RULES),
+            ops=frozenset({"input", *RULES}),
             groups={4: (64, 32, 128, 256, None) if dynamic else (None,), 8: (None,)},
             signed_scales=False,
             bfloat16_scales=dynamic,

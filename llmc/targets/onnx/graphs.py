@@ -10,6 +10,7 @@ from llmc.compiler.ir import Program, Stage
 from llmc.shapes import Shape
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.lowering import Lowering
+from llmc.targets.onnx.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
@@ -73,4 +74,4 @@ def _lowering(
         past = builder.input(f"past_{role}_{slot}", np.float32, shape)
         return past, builder.output(f"present_{role}_{slot}", np.float32, shape)
 
-    return Lowering(builder, files, int8_activations, positions, lengths, cache)
+    return Lowering(RULES, builder, files, int8_activations, positions, lengths, cache)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,6 @@ from llmc.compiler.ir import Graph, Node
 from llmc.compiler.structure import per_token_nodes
 from llmc.compiler.weights import Weight
 from llmc.targets.on_demand import OnDemandLowering
-from llmc.targets.onnx import attention, matrices
 from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
 from llmc.targets.weight_files import WeightFiles
 
@@ -33,9 +30,6 @@ class Lowering(OnDemandLowering[str]):
     def run(self, graph: Graph, x: str, kept_rows: Callable[[str, int], str] | None = None) -> str:
         self._per_token = per_token_nodes(graph)
         return super().run(graph, x, kept_rows)
-
-    def _apply_rule(self, node: Node) -> str:
-        return RULES[node.op](self, node)
 
     def add(self, node: Node) -> str:
         """One kernel adds to the residual stream and takes its RMS norm."""
@@ -67,67 +61,3 @@ class Lowering(OnDemandLowering[str]):
     def floats(self, weight: Weight) -> str:
         stored = self.builder.stored(self.files.regions(weight)[0])
         return self.builder.cast(stored, np.float32) if weight.bits == 16 else stored
-
-
-def _direct(op: str, **attrs: Any) -> Callable[[Lowering, Node], str]:
-    return lambda lowering, node: lowering.builder.op(op, *map(lowering.value, node.inputs), **attrs)
-
-
-def _norm(op: str, lowering: Lowering, node: Node) -> str:
-    builder = lowering.builder
-    scale = lowering.floats(node.weight) if "weight" in node.weights else _ones(builder, node.shape[-1])
-    bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
-    return builder.op(op, lowering.value(node.inputs[0]), scale, *bias, axis=-1, epsilon=node.attrs["eps"])
-
-
-def _ones(builder: OnnxBuilder, size: int) -> str:
-    return builder.op("Expand", builder.constant([1], np.float32), builder.constant([size]))
-
-
-def _reshape(lowering: Lowering, node: Node) -> str:
-    source = node.inputs[0]
-    if len(node.shape) == 1 and source.op == "attention":
-        return attention.flat_attention(lowering, source)
-    return lowering.flat(source) if len(node.shape) == 1 else lowering.shaped(lowering.value(source), node.shape)
-
-
-def _slice(lowering: Lowering, node: Node) -> str:
-    axis, start, stop = (node.attrs[name] for name in ("axis", "start", "stop"))
-    return lowering.builder.slice(lowering.value(node.inputs[0]), axis + 2, start, stop)
-
-
-def _mean(lowering: Lowering, node: Node) -> str:
-    axes = lowering.builder.constant([node.attrs["axis"] + 2])
-    return lowering.builder.op("ReduceMean", lowering.value(node.inputs[0]), axes)
-
-
-def _transpose(lowering: Lowering, node: Node) -> str:
-    return _direct("Transpose", perm=[0, 1, *(axis + 2 for axis in node.attrs["order"])])(lowering, node)
-
-
-_SAME_OP = "Sub Mul Div Pow Neg Abs Exp Log Sqrt Erf Tanh Sigmoid Softplus Relu Gelu"
-
-RULES: dict[str, Callable[[Lowering, Node], str]] = {
-    **{op.lower(): _direct(op) for op in _SAME_OP.split()},
-    "add": Lowering.add,
-    "maximum": _direct("Max"),
-    "minimum": _direct("Min"),
-    "gelu_tanh": _direct("Gelu", approximate="tanh"),
-    "silu": _direct("QuickGelu", domain=MICROSOFT, alpha=1.0),
-    "rsqrt": lambda lowering, node: lowering.builder.op("Reciprocal", _direct("Sqrt")(lowering, node)),
-    "constant": lambda lowering, node: lowering.floats(node.weight),
-    "position": lambda lowering, node: lowering.builder.op(
-        "Gather", lowering.floats(node.weight), lowering.positions()
-    ),
-    "embedding": matrices.embedding,
-    "linear": matrices.linear,
-    "rms_norm": partial(_norm, "SimplifiedLayerNormalization"),
-    "layer_norm": partial(_norm, "LayerNormalization"),
-    "rope": attention.rope,
-    "attention": lambda lowering, node: lowering.shaped(attention.flat_attention(lowering, node), node.shape),
-    "reshape": _reshape,
-    "transpose": _transpose,
-    "slice": _slice,
-    "concat": lambda lowering, node: _direct("Concat", axis=node.attrs["axis"] + 2)(lowering, node),
-    "mean": _mean,
-}

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import QuantizedWeight
 from llmc.targets.onnx.builder import MICROSOFT
+from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.storage import block_count, block_size
-
-if TYPE_CHECKING:
-    from llmc.targets.onnx.lowering import Lowering
 
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' accuracy levels
 

@@ -16,7 +16,7 @@ from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_en
 from llmc.targets.onnx import costs
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.graphs import flexible_graph, static_graph
-from llmc.targets.onnx.lowering import RULES
+from llmc.targets.onnx.rules import RULES
 from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.weight_files import WeightFiles
 

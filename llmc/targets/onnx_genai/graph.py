@@ -6,6 +6,7 @@ from llmc.compiler.ir import Program
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.graphs import lower_body, lower_head
 from llmc.targets.onnx.lowering import Lowering
+from llmc.targets.onnx.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
@@ -29,7 +30,7 @@ def decoder_graph(program: Program, files: WeightFiles, int8_activations: bool) 
         past = builder.input(f"past_key_values.{slot}.{role}", np.float32, ["batch", heads, "past", size])
         return past, builder.output(f"present.{slot}.{role}", np.float32, ["batch", heads, "present", size])
 
-    lowering = Lowering(builder, files, int8_activations, positions, lengths, cache)
+    lowering = Lowering(RULES, builder, files, int8_activations, positions, lengths, cache)
     kept = op("ReduceMax", mask, keepdims=0)
     rows = op("Add", op("Sub", live, start), op("Range", op("Neg", kept), constant(0), constant(1)))
     indices = op("Unsqueeze", rows, constant([2]))

@@ -8,7 +8,7 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.compiler.weights import QuantizedWeight
 from llmc.inputs.precision import Precision
-from llmc.targets.openvino.lowering import RULES
+from llmc.targets.openvino.rules import RULES
 
 # Added to the score of a hidden key. The first leaves room for the score itself inside float16's range.
 MASKED_IN_FLOAT16, MASKED_IN_FLOAT32 = -30_000.0, -1e30

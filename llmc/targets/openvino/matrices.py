@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.targets.openvino.builder import Value
+from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.storage import stored_columns
-
-if TYPE_CHECKING:
-    from llmc.targets.openvino.lowering import Lowering
 
 
 def linear(lowering: Lowering, node: Node) -> Value:

@@ -6,6 +6,7 @@ from llmc.compiler.ir import Node, Program
 from llmc.targets.openvino.attention import probabilities
 from llmc.targets.openvino.builder import FREE, IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
+from llmc.targets.openvino.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
@@ -20,7 +21,7 @@ def pageable(program: Program) -> bool:
 def flexible_graph(program: Program, masked_score: float, builder: IrBuilder, files: WeightFiles) -> None:
     """For one sequence. Logits start at the row that the input `first_kept` gives."""
     cache = StateCache(builder, masked_score)
-    lowering, x = Lowering(builder, files, cache), cache.ids
+    lowering, x = Lowering(RULES, builder, files, cache), cache.ids
     first_kept = builder.input("first_kept", "i64", [1])
 
     def kept_rows(x: Value, size: int) -> Value:

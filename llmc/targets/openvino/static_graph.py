@@ -9,6 +9,7 @@ from llmc.shapes import Shape
 from llmc.targets.openvino.attention import masked
 from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
+from llmc.targets.openvino.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
@@ -17,7 +18,9 @@ def static_graph(
 ) -> None:
     width = stage.graph.input.shape
     x = builder.input(*(("hidden", "f32") if width else ("ids", "i32")), (shape.tokens, *width))
-    lowering = Lowering(builder, files, _ReturnedCache(builder, shape, masked_score, cache_type), shape.tokens > 1)
+    lowering = Lowering(
+        RULES, builder, files, _ReturnedCache(builder, shape, masked_score, cache_type), shape.tokens > 1
+    )
     y = builder.reshape(lowering.run(stage.graph, builder.unsqueeze(x, 0)), shape.tokens, stage.graph.output.size)
     # Tensors need distinct names, so the engine presents `hidden_out` as `hidden`.
     builder.output("logits" if stage.role == "head" else "hidden_out", y)

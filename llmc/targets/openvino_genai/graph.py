@@ -6,6 +6,7 @@ from llmc.compiler.ir import Program
 from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
 from llmc.targets.openvino.builder import IrBuilder
 from llmc.targets.openvino.lowering import Lowering
+from llmc.targets.openvino.rules import RULES
 from llmc.targets.openvino.stateful_graph import StateCache, pageable
 from llmc.targets.weight_files import WeightFiles
 
@@ -18,4 +19,4 @@ def pipeline_graph(program: Program, builder: IrBuilder, files: WeightFiles) -> 
         # The pipeline tries paged attention first, which would silently drop a sliding window. It falls back on this
         # graph as it is when something besides attention reads the mask: here, to zero the ids of padding.
         ids = builder.op("Multiply", ids, cache.own_slots(cache.live))
-    builder.output("logits", Lowering(builder, files, cache).run(program.graph, ids))
+    builder.output("logits", Lowering(RULES, builder, files, cache).run(program.graph, ids))

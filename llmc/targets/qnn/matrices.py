@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from onnx import TensorProto, helper
 
@@ -12,10 +10,8 @@ from llmc.compiler.weights import QuantizedWeight
 from llmc.targets.onnx.builder import MICROSOFT
 from llmc.targets.qnn.builder import IntegerBuilder, Value
 from llmc.targets.qnn.grids import Affine, activation_grid
+from llmc.targets.qnn.lowering import Lowering
 from llmc.targets.qnn.storage import byte_values, is_packed
-
-if TYPE_CHECKING:
-    from llmc.targets.qnn.lowering import Lowering
 
 
 def linear(lowering: Lowering, node: Node, x: Value) -> Value:

@@ -23,7 +23,8 @@ from llmc.shapes import Shape
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.qnn import costs
 from llmc.targets.qnn.compiler import compile_binary
-from llmc.targets.qnn.lowering import RULES, static_graph
+from llmc.targets.qnn.graph import static_graph
+from llmc.targets.qnn.rules import RULES
 from llmc.targets.qnn.storage import lay_out
 from llmc.targets.weight_files import WeightFiles
 from llmc.units import GIB
@@ -62,7 +63,7 @@ class QnnTarget(Target):
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
-            ops=frozenset(RULES),
+            ops=frozenset({"input", *RULES}),
             # Loaded from a binary, the kernel for larger groups writes past its buffer at some widths, such as 576.
             groups={4: (32, None), 8: (None,)},
             float_bits=(),

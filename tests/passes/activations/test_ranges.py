@@ -5,7 +5,7 @@ import torch
 
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir.ops import attention_scores, visible
+from llmc.compiler.ir.ops.attention import attention_scores, visible
 from llmc.compiler.pipeline import Context, run_passes
 from llmc.errors import UnsupportedError
 from llmc.passes.activations import BalanceCache, ObserveRanges, ShrinkFirstToken

@@ -6,7 +6,7 @@ import torch
 
 from llmc.compiler.interpreter import run_graph
 from llmc.compiler.ir import OPS, ActivationRange, Graph, Node, Stage
-from llmc.compiler.ir.ops import attention_scores
+from llmc.compiler.ir.ops.attention import attention_scores
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight, slice_rows
 from llmc.runtime.engines.executorch import ExecuTorchEngine
 from llmc.runtime.manifest import GraphFile, TargetEntry
@@ -18,7 +18,8 @@ from llmc.targets.executorch import vendor, xnnpack
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.files import write_stage
 from llmc.targets.executorch.form import TIED_FILE, Form, input_names, output_names
-from llmc.targets.executorch.lowering import RULES, lower
+from llmc.targets.executorch.method import lower
+from llmc.targets.executorch.rules import RULES
 from tests.support.executorch_files import calls, methods
 
 WIDTH, CACHE = 64, 24
@@ -134,7 +135,7 @@ def over(limit, found):
 def test_every_op_has_a_rule_and_a_case_here():
     x = op("input", shape=(WIDTH,))
     used = {node.op for result in (*attentions(x), *other_ops(x)) for node in Graph(result)}
-    assert used | {"embedding"} == set(OPS) == set(RULES)
+    assert used | {"embedding"} == set(OPS) == {"input", *RULES}
 
 
 @pytest.mark.parametrize("body", [attentions, other_ops])

@@ -13,7 +13,8 @@ from llmc.errors import UnsupportedError
 from llmc.runtime.engines.ort_support import onnxruntime
 from llmc.runtime.engines.qnn_support import open_on_npu
 from llmc.shapes import Shape
-from llmc.targets.qnn.lowering import RULES, static_graph
+from llmc.targets.qnn.graph import static_graph
+from llmc.targets.qnn.rules import RULES
 from llmc.targets.qnn.storage import lay_out
 
 TOKENS, START = 5, 3
@@ -96,7 +97,7 @@ def test_op_matches_the_interpreter(name, tmp_path):
 
 def test_every_op_is_tested_or_refused():
     tested = {node.op for output in CASES.values() for node in Graph(output)} | {"embedding", "linear", "attention"}
-    assert tested == set(RULES)
+    assert tested == {"input", *RULES}
     assert set(OPS) - tested == {"erf", "log", "softplus"}
 
 

@@ -1,0 +1,40 @@
+"""What an op's shape rule is given, and what its reference evaluation may ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from llmc.compiler.weights import Weight
+
+Dims = tuple[int, ...]
+REQUIRED = object()  # in place of an attribute's default
+
+
+class Signature(NamedTuple):
+    inputs: Sequence[Dims]
+    attrs: Mapping[str, Any]
+    weights: Mapping[str, Weight]
+
+
+class Step(Protocol):
+    """What an evaluation may ask for: whole sequences laid end to end, and access to weights."""
+
+    lengths: Sequence[int]
+    positions: Tensor
+
+    def read(self, weight: Weight) -> Tensor: ...
+    def lookup(self, weight: Weight, rows: Tensor) -> Tensor: ...
+    def project(self, x: Tensor, weight: Weight) -> Tensor: ...
+
+
+def expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def resized(shape: Dims, axis: int, size: int) -> Dims:
+    expect(0 <= axis < len(shape), f"{shape} has no axis {axis}")
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -1,0 +1,33 @@
+"""The method of one stage in one shape, with its inputs and outputs."""
+
+from __future__ import annotations
+
+import torch
+
+from llmc.compiler.ir import Node, Stage
+from llmc.shapes import Shape
+from llmc.targets.executorch.constants import Constants
+from llmc.targets.executorch.form import Form, input_names, output_names
+from llmc.targets.executorch.lowering import Lowering
+from llmc.targets.executorch.rules import RULES
+from llmc.targets.executorch.values import Method, Value
+
+_NOT_ROUNDED = ("constant", "reshape", "transpose", "slice")
+
+
+def lower(stage: Stage, shape: Shape, form: Form, constants: Constants) -> Method:
+    lowering = Lowering(shape, form, constants)
+    lowered: dict[Node, Value] = {}
+    for node in stage.graph:
+        rule = _input if node.op == "input" else RULES[node.op]
+        value = rule(lowering, node, *(lowered[item] for item in node.inputs))
+        lowered[node] = lowering.rounded_as(node, value) if node.shape and node.op not in _NOT_ROUNDED else value
+    caches = output_names(stage)[1:]
+    outputs = [lowered[stage.graph.output], *(lowering.outputs[name] for name in caches)]
+    return Method([lowering.inputs[name] for name in input_names(stage)], outputs)
+
+
+def _input(lowering: Lowering, node: Node) -> Value:
+    if node.shape:
+        return lowering.input("hidden", (lowering.shape.tokens, *node.shape))
+    return lowering.input("ids", (lowering.shape.tokens,), torch.int64)
