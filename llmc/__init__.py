@@ -10,7 +10,7 @@ from llmc.version import __version__
 _HOMES = {
     "Bundle": "llmc.runtime.bundle",
     "Session": "llmc.runtime.session",
-    "load": "llmc.runtime.session",
+    "load": "llmc.runtime.bundle",
     "export": "llmc.exporter.api",
     "verify": "llmc.verification.api",
 }
@@ -31,7 +31,7 @@ _EXTENSION_API = {
     "llmc.inputs.precision": ("Precision",),
     "llmc.passes.quantize.formats": ("choose_format",),
     "llmc.runtime.engines.base": ("Engine", "Port"),
-    "llmc.runtime.manifest": ("GraphFile", "TargetEntry"),
+    "llmc.bundle.manifest": ("GraphFile", "TargetEntry"),
     "llmc.targets.base": ("Build", "Checking", "Job", "Target", "graph_name", "stage_entry"),
 }
 _HOMES |= {name: home for home, names in _EXTENSION_API.items() for name in names}

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from llmc.bundle.manifest import Stage
 from llmc.cli.common import json_option, print_json, write_text
 from llmc.runtime.bundle import Bundle
-from llmc.runtime.manifest import Stage
 from llmc.units import format_size
 
 

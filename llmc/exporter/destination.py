@@ -14,8 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from llmc.bundle.folder import is_bundle
 from llmc.errors import InputError
-from llmc.runtime.bundle import is_bundle
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from huggingface_hub import constants as hub
 
+from llmc.bundle.folder import write_manifest
 from llmc.compiler.cache import WorkCache
 from llmc.compiler.memory import release_memory
 from llmc.compiler.progress import Progress
@@ -27,7 +28,7 @@ from llmc.exporter.plan import Plan
 from llmc.exporter.planning import Preparation, prepare, trace_model
 from llmc.exporter.report import make_report, write_report
 from llmc.inputs.options import ExportOptions
-from llmc.runtime.bundle import Bundle, write_manifest
+from llmc.runtime.bundle import Bundle
 from llmc.units import format_memory
 from llmc.verification.export_check import Subject, verify_export
 from llmc.verification.sources import changing_passes, remember_source

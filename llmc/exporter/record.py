@@ -11,12 +11,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from llmc.bundle.manifest import FileEntry, Manifest, SourceModel
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.planning import Preparation
 from llmc.inputs.options import ExportOptions
-from llmc.runtime.manifest import FileEntry, Manifest, SourceModel
 from llmc.targets.base import Target
 from llmc.version import __version__
 

@@ -7,13 +7,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from llmc.bundle.folder import REPORT_NAME
 from llmc.compiler.ir import Node
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.plan import Plan
 from llmc.exporter.report_html import render_report
 from llmc.exporter.sizing import folder_bytes
-from llmc.runtime.bundle import REPORT_NAME
 
 
 def make_report(

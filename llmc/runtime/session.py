@@ -1,8 +1,7 @@
-"""`llmc.load` and the session it returns."""
+"""The session that `llmc.load` returns."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
@@ -10,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from llmc.bundle.folder import BundleFolder, read_json_object
 from llmc.errors import InputError
-from llmc.runtime.bundle import Bundle, read_json_object
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
 from llmc.runtime.engines import find_engine, open_engine
 from llmc.runtime.generation import Generation, Request
@@ -25,27 +24,18 @@ TokenIds = Sequence[int] | np.ndarray
 Prompt = str | TokenIds | Messages
 
 
-def load(
-    path: str | os.PathLike[str],
-    target: str | None = None,
-    device: str | None = None,
-    threads: int | None = None,
-    offload: int | None = None,
-    static: bool = False,
-    check_files: bool = True,
+def open_session(
+    bundle: BundleFolder,
+    target: str | None,
+    device: str | None,
+    threads: int | None,
+    offload: int | None,
+    static: bool,
+    check_files: bool,
 ) -> Session:
-    """Opens a bundle for running.
-
-    target       one of the bundle's targets, by default its first
-    device       `cpu`, `gpu` or `npu`; by default the CPU, if the target runs on one
-    threads      CPU threads, by default the engine's choice
-    offload      puts only this many chunks on `device`, and the rest of the model on the CPU
-    static       runs the static graphs on a CPU too, where one graph with a free token count is the default
-    check_files  False checks the files' sizes but not their hashes
-    """
+    """Checks the bundle's files, and places its graphs on a device. `llmc.load` describes the arguments."""
     if threads is not None:
         _check_count("threads", threads, least=1)
-    bundle = path if isinstance(path, Bundle) else Bundle.open(path)
     target = bundle.target_name(target)
     entry = bundle.manifest.targets[target]
     # Hashing overlaps only the vendor's import: a damaged file could crash an engine that read it.
@@ -63,7 +53,7 @@ def load(
 class Session:
     """A loaded model with a cache of its own."""
 
-    def __init__(self, bundle: Bundle, target: str, device: str, decoder: Decoder) -> None:
+    def __init__(self, bundle: BundleFolder, target: str, device: str, decoder: Decoder) -> None:
         self.bundle = bundle
         self.target = target
         self.device = device

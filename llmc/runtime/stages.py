@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from llmc.bundle.manifest import GraphFile, Stage
 from llmc.errors import Error
 from llmc.runtime.engines.base import Engine, LoadedGraph
 from llmc.runtime.kv_cache import KVCache, aligned_zeros
-from llmc.runtime.manifest import GraphFile, Stage
 from llmc.runtime.windows import Window, cost_per_token
 
 

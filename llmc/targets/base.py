@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from llmc.bundle import manifest
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
-from llmc.runtime import manifest
 
 WHOLE_TOKEN = 2**31  # for `Checking.int8_block`
 

@@ -8,9 +8,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from llmc.bundle.folder import MANIFEST_NAME
 from llmc.compiler.progress import Progress
 from llmc.errors import InputError
-from llmc.runtime.bundle import MANIFEST_NAME, Bundle
+from llmc.runtime.bundle import Bundle
 from llmc.verification.gates import check_kl
 
 log = logging.getLogger("llmc")

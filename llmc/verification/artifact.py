@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llmc.bundle.manifest import Stage
 from llmc.compiler.memory import release_memory
 from llmc.errors import Error
 from llmc.runtime.engines.base import Engine
-from llmc.runtime.manifest import Stage
 from llmc.runtime.stages import StageRunner, engine_failure
 from llmc.runtime.windows import Window
 

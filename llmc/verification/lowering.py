@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from llmc.bundle.manifest import Stage
 from llmc.compiler.ir import Graph, Program
 from llmc.compiler.progress import Advance
 from llmc.errors import QualityError
 from llmc.runtime.engines.base import Engine
-from llmc.runtime.manifest import Stage
 from llmc.runtime.windows import Window
 from llmc.targets.base import Build, Target
 from llmc.verification.artifact import run_stage, run_whole

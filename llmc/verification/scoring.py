@@ -9,11 +9,11 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from llmc.bundle.manifest import SourceModel, Stage
 from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.code_identity import package_identity
 from llmc.compiler.progress import Advance
 from llmc.runtime.engines.base import Engine
-from llmc.runtime.manifest import SourceModel, Stage
 from llmc.runtime.windows import plan_windows
 from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import Logits, Loss, compare, drift

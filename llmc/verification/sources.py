@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from llmc.bundle.manifest import Manifest, SourceModel
 from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
 from llmc.errors import InputError
-from llmc.runtime.manifest import Manifest, SourceModel
 
 _KIND, _FILE = "source", "folder"
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import llmc
-from llmc.runtime.bundle import Bundle, is_bundle, write_manifest
+from llmc.bundle.folder import is_bundle, write_manifest
+from llmc.runtime.bundle import Bundle
 
 
 @pytest.fixture

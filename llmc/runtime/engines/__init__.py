@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from llmc.errors import UnsupportedError
 
 if TYPE_CHECKING:
-    from llmc.runtime.bundle import Bundle
+    from llmc.bundle.folder import BundleFolder
     from llmc.runtime.engines.base import Engine
 
 ENTRY_POINT_GROUP = "llmc.engines"
 
 
-def open_engine(bundle: Bundle, target_name: str | None = None, threads: int | None = None) -> Engine:
+def open_engine(bundle: BundleFolder, target_name: str | None = None, threads: int | None = None) -> Engine:
     """The engine for one of a bundle's targets, by default the first. No graph is loaded yet."""
     entry = bundle.manifest.targets[bundle.target_name(target_name)]
     try:

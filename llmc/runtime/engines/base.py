@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from llmc.runtime.manifest import GraphFile, Manifest, TargetEntry
+from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from weakref import WeakSet
 
 import numpy as np
 
+from llmc.bundle.manifest import GraphFile
 from llmc.errors import UnsupportedError
 from llmc.runtime.engines.base import Engine, LoadedGraph, Port
-from llmc.runtime.manifest import GraphFile
 
 import_module("executorch")  # first, so that a missing extra is reported under its own name
 torch: Any = import_module("torch")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from llmc.bundle.manifest import GraphFile
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
 from llmc.runtime.engines.ort_support import bind_input, bind_output, onnxruntime, ports, session_options
 from llmc.runtime.kv_cache import aligned_zeros
-from llmc.runtime.manifest import GraphFile
 
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "DmlExecutionProvider", "WebGpuExecutionProvider")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from llmc.bundle.manifest import GraphFile
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
 from llmc.runtime.engines.onnx import open_session
 from llmc.runtime.engines.ort_support import bind_input, bind_output, ports, session_options
 from llmc.runtime.kv_cache import aligned_zeros
-from llmc.runtime.manifest import GraphFile
 
 
 class OnnxGenAiEngine(Engine):

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from llmc.bundle.manifest import GraphFile
 from llmc.errors import UnsupportedError
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.engines.openvino_paged import PagedModel, page_attention
 from llmc.runtime.engines.openvino_stateful import StatefulModel
-from llmc.runtime.manifest import GraphFile
 
 log = logging.getLogger("llmc")
 openvino = import_without_telemetry("openvino")

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
 from llmc.runtime.engines.base import Engine, LoadedGraph, Port
 from llmc.runtime.engines.ort_support import onnxruntime, ports, session_options
 from llmc.runtime.engines.qnn_support import CHIPS, PACKAGE, is_emulated, npu_device, open_on_npu
-from llmc.runtime.manifest import GraphFile, Manifest, TargetEntry
 
 log = logging.getLogger("llmc")
 

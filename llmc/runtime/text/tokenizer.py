@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from llmc.bundle.folder import read_json_object
 from llmc.errors import InputError
-from llmc.runtime.bundle import read_json_object
 
 if TYPE_CHECKING:
     from llmc.runtime.text.chat_template import ChatTemplate

@@ -8,6 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
@@ -16,7 +17,6 @@ from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.activations import ObserveRanges, ShrinkFirstToken
-from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate

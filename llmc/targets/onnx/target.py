@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.precision import Precision
 from llmc.passes.merge_linears import MergeLinears
-from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.onnx import costs
 from llmc.targets.onnx.builder import OnnxBuilder

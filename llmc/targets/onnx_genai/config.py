@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from llmc.bundle.folder import read_json_object
 from llmc.compiler.ir import Program
 from llmc.runtime import text
-from llmc.runtime.bundle import read_json_object
 from llmc.targets.onnx.attention import head_size
 
 MODEL_FILE = "model.onnx"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
-from llmc.runtime.manifest import TargetEntry
 from llmc.targets.base import Build, Job
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.storage import ENCODING

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.merge_linears import merge_linears
-from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.targets.base import Build, Checking, Target, graph_name, stage_entry
 from llmc.targets.openvino import arithmetic, costs, npu
 from llmc.targets.openvino.files import GraphWriter, ir_job

@@ -8,6 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
@@ -15,7 +16,6 @@ from llmc.compiler.structure import crop_positions
 from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.passes.staging import AssignCache
-from llmc.runtime.manifest import TargetEntry
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Target
 from llmc.targets.openvino import arithmetic, costs

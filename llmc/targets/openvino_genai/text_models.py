@@ -9,8 +9,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from llmc.bundle.folder import read_json_object
 from llmc.errors import InputError, UnsupportedError
-from llmc.runtime.bundle import read_json_object
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.text import (
     CHAT_TEMPLATE_NAME,

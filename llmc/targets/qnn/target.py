@@ -9,6 +9,7 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
@@ -18,7 +19,6 @@ from llmc.inputs.precision import Precision
 from llmc.passes.activations import BalanceCache, ObserveRanges, ShrinkFirstToken
 from llmc.passes.staging import Chunk
 from llmc.runtime.engines.qnn_support import CHIPS, PACKAGE, is_emulated, npu_device
-from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.shapes import Shape
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.qnn import costs

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.interpreter import run_graph
 from llmc.compiler.ir import OPS, ActivationRange, Graph, Node, Stage
 from llmc.compiler.ir.ops.attention import attention_scores
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight, slice_rows
 from llmc.runtime.engines.executorch import ExecuTorchEngine
-from llmc.runtime.manifest import GraphFile, TargetEntry
 from llmc.runtime.stages import StageRunner
 from llmc.runtime.windows import Window
 from llmc.shapes import Shape

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from llmc.bundle.manifest import Manifest
 from llmc.compiler.interpreter import run_graph
 from llmc.compiler.ir import OPS, Graph, Node, Program, Stage
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight
@@ -11,7 +12,6 @@ from llmc.inputs.options import ExportOptions
 from llmc.runtime.engines.openvino import OpenVinoEngine
 from llmc.runtime.engines.openvino_paged import PagedModel
 from llmc.runtime.engines.openvino_stateful import MAX_MASKED_SLOTS, StatefulModel
-from llmc.runtime.manifest import Manifest
 from llmc.runtime.stages import StageRunner
 from llmc.runtime.windows import plan_windows
 from llmc.shapes import Shape

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from llmc.bundle.manifest import FORMAT_VERSION, Manifest, TargetEntry
 from llmc.errors import InputError, UnsupportedError
-from llmc.runtime.manifest import FORMAT_VERSION, Manifest, TargetEntry
 
 MAX_MANIFEST_BYTES = 64 * 2**20
 
