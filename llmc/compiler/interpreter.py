@@ -27,12 +27,15 @@ class Batch:
         device: torch.device | str = "cpu",
         start: int = 0,
         substitutes: Mapping[Weight, Weight] | None = None,
+        positions: Tensor | None = None,
     ) -> None:
         self.lengths = lengths
         self.held = held or {}
         self.substitutes = substitutes or {}  # tables to look up in place of others
         self.device = device
-        self.positions = torch.cat([torch.arange(start, start + length) for length in lengths])
+        if positions is None:
+            positions = torch.cat([torch.arange(start, start + length) for length in lengths])
+        self.positions = positions  # each token's row in the position tables
 
     def read(self, weight: Weight) -> Tensor:
         return self.held[weight] if weight in self.held else weight.read().to(self.device)

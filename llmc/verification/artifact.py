@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -19,15 +19,23 @@ from llmc.runtime.windows import Window
 
 
 def run_stage(
-    engine: Engine, stage: Stage, device: str, sequences: Sequence[Tensor], windows: Sequence[Window]
+    engine: Engine,
+    stage: Stage,
+    device: str,
+    sequences: Sequence[Tensor],
+    windows: Sequence[Window],
+    place: Callable[[Window], Window] = lambda window: window,
 ) -> Iterator[Tensor]:
-    """The stage's output for each sequence in turn. For a lone sequence, one graph is loaded at a time."""
+    """Yields the stage's output for each sequence. For a lone sequence, one graph is loaded at a time.
+
+    `place` gives the window that a step really runs with.
+    """
     runners = _Runners(engine, stage, device)
     try:
         for sequence in sequences:
             x, outputs = sequence.numpy(), np.empty(0, np.float32)
             for runner, steps in runners.for_windows(windows):
-                for start, rows in _run_windows(runner, x, steps):
+                for start, rows in _run_windows(runner, x, steps, place):
                     if not outputs.size:
                         outputs = np.empty((len(x), rows.shape[1]), np.float32)
                     outputs[start : start + len(rows)] = rows
@@ -40,15 +48,17 @@ def run_stage(
         release_memory()
 
 
-def _run_windows(runner: StageRunner, x: np.ndarray, windows: Iterator[Window]) -> Iterator[tuple[int, np.ndarray]]:
-    """The new rows of each step, after the position of the first."""
+def _run_windows(
+    runner: StageRunner, x: np.ndarray, windows: Iterator[Window], place: Callable[[Window], Window]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields the index of each step's first new row, and its new rows."""
     for window in windows:
         first, step = window.start + window.skip, runner.stage.graphs[0].tokens
         if runner.stage.role == "head":
             for start in range(first, window.end, step):
                 yield start, runner.run(x[start : min(start + step, window.end)])
         else:
-            yield first, runner.run(window.take(x), window)[window.skip : window.count]
+            yield first, runner.run(window.take(x), place(window))[window.skip : window.count]
 
 
 class _Runners:

@@ -14,6 +14,7 @@ from llmc.compiler.progress import Advance
 from llmc.compiler.structure import slice_head, split_sections
 from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.verification.comparison import Logits
+from llmc.verification.late_positions import Skip, run_with_skip
 
 
 class _Int8Batch(Batch):
@@ -34,9 +35,10 @@ def _rounded(x: Tensor) -> Tensor:
     return (x / scale).round() * scale
 
 
-def run(graph: Graph, x: Tensor, int8_block: int = 0) -> Tensor:
-    """With `int8_block`, it imitates an engine whose activations have 8 bits."""
-    return run_graph(graph, x, _Int8Batch(len(x), int8_block) if int8_block else None)
+def run(graph: Graph, x: Tensor, int8_block: int = 0, skip: Skip | None = None) -> Tensor:
+    """Returns the graph's output. With `int8_block`, it imitates an engine whose activations have 8 bits."""
+    batch = _Int8Batch(len(x), int8_block) if int8_block else Batch([len(x)])
+    return run_with_skip(graph, x, batch, skip) if skip else run_graph(graph, x, batch)
 
 
 def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:

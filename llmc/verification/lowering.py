@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from llmc.bundle.manifest import Stage
@@ -19,12 +20,14 @@ from llmc.targets.base import Build, Target
 from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import LogitError, Logits, Loss, compare, logit_error, rms, stage_error, summarize
 from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
-from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_probe
+from llmc.verification.late_positions import Skip, SkippingEngine
+from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_probe, plan_probe
 
 # A whole model adds up the errors of its stages.
 _WHOLE_MODEL_FACTOR = 2
 _NOISE_FACTOR = 2
 _FLEXIBLE_ROWS = 32
+_LATE_TOKENS, _LATE_TOKENS_WHEN_SLOW = 8, 4
 
 
 class Lowered(Protocol):
@@ -38,6 +41,12 @@ class Lowered(Protocol):
 
 def probe_windows(target: Target) -> list[Window]:
     return plan_probe(target.options.shapes, target.checking().max_tokens)
+
+
+def late_windows(target: Target) -> tuple[list[Window], int]:
+    """Returns the steps that follow the probe's, and how many positions are skipped before them."""
+    tokens = _LATE_TOKENS_WHEN_SLOW if target.checking().max_tokens else _LATE_TOKENS
+    return plan_late_probe(probe_windows(target), tokens)
 
 
 def whole_rows(item: Lowered) -> int:
@@ -54,6 +63,10 @@ class LoweringCheck:
         self._windows = probe_windows(item.target)
         self._ids = ids[: self._windows[-1].end]
         self._loss = Loss(self._ids[None])
+        self._phases = phases(self._windows)
+        self._late, skipped = late_windows(item.target)
+        self._skip = Skip(len(self._ids), skipped, leaves_gap=engine.target.cache_form == "in_place")
+        self._last_position = [*self._windows, *self._late][-1].end + skipped - 1
 
     def run(self, flexible: bool, advance: Advance) -> dict[str, Any]:
         """`advance` gets shares that add up to 1."""
@@ -61,7 +74,9 @@ class LoweringCheck:
         if self._engine.target.stages:
             result["stages"], expected = self._check_stages(advance)
             result["shapes"] = list(dict.fromkeys(str(window.shape) for window in self._windows))
+            result["last_position"] = self._last_position
         else:
+            result["last_position"] = len(self._ids) - 1
             expected = interpret(self._item.program, self._ids, advance)
         if flexible:
             result["flexible"] = self._check_whole(expected)
@@ -72,14 +87,17 @@ class LoweringCheck:
         graphs = {stage.name: stage.graph for stage in self._item.program.stages}
         stages = self._engine.target.stages
         total = sum(stage.weight_bytes + 1 for stage in stages)
-        x, column, found = self._ids, 0, []
+        engine, early, windows = SkippingEngine(self._engine, self._skip), len(self._ids), [*self._windows, *self._late]
+        x, column, found = self._ids[torch.arange(windows[-1].end) % early], 0, []
         for stage in stages:
             device = "cpu" if stage.name in self._checking.cpu_stages else self._checking.device
-            [actual] = run_stage(self._engine, stage, device, [x], self._windows)
             if stage.role == "head":
+                x = x[:early]  # a head reads no position
+                [actual] = run_stage(self._engine, stage, device, [x], self._windows)
                 figures = self._check_head(stage, graphs[stage.name], x, actual, column)
                 column += actual.shape[1]
             else:
+                [actual] = run_stage(engine, stage, device, [x], windows, engine.place)
                 figures, x = self._check_body(stage, graphs[stage.name], x, actual), actual
             del actual
             found.append({"name": stage.name, "layers": stage.layers, "device": device, **figures})
@@ -87,8 +105,9 @@ class LoweringCheck:
         return found, head_logits(body_and_head(self._item.program)[1], x)
 
     def _check_body(self, stage: Stage, graph: Graph, x: Tensor, actual: Tensor) -> dict[str, float]:
-        errors = partial(stage_error, x, run(graph, x))
-        return self._judge(_describe(stage), errors(actual), lambda block: errors(run(graph, x, block)))
+        interpreted = partial(run, graph, x, skip=self._skip)
+        errors = partial(stage_error, x, interpreted())
+        return self._judge(_describe(stage), errors(actual), lambda block: errors(interpreted(block)))
 
     def _check_head(self, stage: Stage, graph: Graph, x: Tensor, actual: Tensor, column: int) -> dict[str, float]:
         rows, expected, error = slice(0, len(x)), head_logits([graph], x), LogitError(len(x))
@@ -119,14 +138,17 @@ class LoweringCheck:
         """Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause."""
 
         def by_phase(values: Tensor) -> dict[str, float]:
-            return {phase: rms(values[rows][-last:]) for phase, rows in phases(self._windows).items()}
+            parts = {phase: values[rows][-last:] for phase, rows in self._phases.items()}
+            parts[f"{self._windows[-1].shape}, late positions up to {self._last_position}"] = values[self._skip.at :]
+            return {phase: rms(part) for phase, part in parts.items() if len(part)}
 
         found, tolerance = by_phase(errors), factor * self._checking.tolerance
-        phase, error = max(found.items(), key=lambda item: item[1])
+        error = max(found.values())
         # Rounding activations costs some models ten times what it costs others, and that is no fault of the lowering.
         if tolerance < error < math.inf and self._checking.int8_block:
             tolerance = max(tolerance, _NOISE_FACTOR * max(by_phase(noise(self._checking.int8_block)).values()))
         if error > tolerance:
+            phase, error = next(item for item in found.items() if item[1] > tolerance)
             problem = (
                 f"is {error:.2%} from the quantized program on the same input, and may be {tolerance:.2%}"
                 if math.isfinite(error)

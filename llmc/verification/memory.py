@@ -9,7 +9,7 @@ from llmc.compiler.structure import chain
 from llmc.shapes import Shape
 from llmc.units import MIB
 from llmc.verification.interpreted import body_and_head
-from llmc.verification.lowering import Lowered, probe_windows, whole_rows
+from llmc.verification.lowering import Lowered, late_windows, probe_windows, whole_rows
 
 _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
@@ -55,7 +55,7 @@ def whole_memory(item: Lowered) -> int:
 def _static_memory(item: Lowered) -> int:
     if not item.build.entry.stages:
         return 0
-    tokens = probe_windows(item.target)[-1].end
+    tokens = [*probe_windows(item.target), *late_windows(item.target)[0]][-1].end
     return _FIXED + max(
         item.target.engine_memory(stage) + _cache_memory(stage.graph, item) + _FLOAT * tokens * stage.graph.output.size
         for stage in item.program.stages

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmc.runtime.bundle import Bundle
 from llmc.runtime.text import Tokenizer
-from llmc.runtime.windows import Window
+from llmc.runtime.windows import Window, plan_windows
 from llmc.shapes import Shape
 
 SAMPLE = Path(__file__).with_name("sample.txt")
@@ -62,12 +62,22 @@ def _fair_share(tokens: int, others: int) -> int:
     return max(tokens - _OTHER_SHAPE_TOKENS * others, tokens // (others + 1))
 
 
+def plan_late_probe(windows: Sequence[Window], tokens: int) -> tuple[list[Window], int]:
+    """Returns steps for about `tokens` more tokens, and the positions to skip so that they end where the cache does.
+
+    They take the shape of the last of `windows`, which has the largest cache and is still loaded.
+    """
+    shape, start = windows[-1].shape, windows[-1].end
+    end = min(start + -(-tokens // shape.tokens) * shape.tokens, shape.cache)
+    return plan_windows([shape], start, min(end, start + MOST_TOKENS)), shape.cache - end
+
+
 def new_tokens(windows: Sequence[Window]) -> list[tuple[int, int]]:
     return [(window.start + window.skip, window.end) for window in windows]
 
 
 def phases(windows: Sequence[Window]) -> dict[str, slice]:
-    """The tokens of each shape, its first window apart. Each is judged alone, so many good ones hide no bad ones."""
+    """Returns the tokens of each shape, with its first window apart. Each such phase is judged on its own."""
     found = {}
     for (shape, cached), steps in groupby(windows, lambda window: (window.shape, window.start + window.skip > 0)):
         ranges = new_tokens(list(steps))

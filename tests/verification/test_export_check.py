@@ -4,17 +4,20 @@ import weakref
 from dataclasses import dataclass, replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import llmc
 from llmc.compiler.pipeline import Pass
-from llmc.compiler.weights import MappedWeight
+from llmc.compiler.weights import ArrayWeight, MappedWeight
 from llmc.exporter import planning
 from llmc.runtime.engines.onnx import OnnxEngine
 from llmc.targets.base import Checking
 from llmc.targets.onnx import target as onnx_target
 from llmc.targets.onnx.target import OnnxTarget
+from llmc.targets.openvino.target import OpenVinoTarget
 from llmc.verification import export_check, gates, memory
+from tests.support.families import family_model
 from tests.support.models import tiny_model
 
 
@@ -106,6 +109,24 @@ def test_a_fault_in_the_decode_graph_alone_is_found(export, monkeypatch):
     monkeypatch.setattr(onnx_target, "static_graph", wrong_at_one_token)
     with pytest.raises(llmc.QualityError, match=r"chunk1.*\(1t64c, reading the cache"):
         export()
+
+
+@pytest.mark.parametrize(("target", "kind"), [("onnx", OnnxTarget), ("openvino", OpenVinoTarget)])
+def test_a_fault_at_the_end_of_a_long_cache_is_found(export, monkeypatch, tmp_path, target, kind):
+    source = family_model(tmp_path / "long", "gemma2", max_position_embeddings=32768)
+    options = {"targets": target, "precision": "FP32", "shapes": "16t32768c,1t32768c"}
+    assert export(source, **options)["targets"][target]["last_position"] == 32767
+
+    def stop_turning(node):
+        if node.op != "rope":
+            return None
+        rows = torch.arange(32768).clamp(max=32000)
+        return node.with_weights(**{role: ArrayWeight(table.read()[rows]) for role, table in node.weights.items()})
+
+    build = kind.build
+    monkeypatch.setattr(kind, "build", lambda self, program: build(self, program.rewrite(stop_turning)))
+    with pytest.raises(llmc.QualityError, match="late positions up to 32767"):
+        export(source, **options)
 
 
 def test_a_fault_in_the_flexible_graph_alone_is_found(export, monkeypatch):

@@ -82,14 +82,19 @@ class Calibration:
                 stream.values.clear()
                 release_memory()
 
-    def observe(self, graph: Graph, observer: BatchObserver, title: str, head: bool = True) -> None:
+    def observe(
+        self, graph: Graph, observer: BatchObserver, title: str, head: bool = True, positions: Tensor | None = None
+    ) -> None:
         """Calls `observer(node, value, batch)` on every result. What it returns, if anything, replaces the value.
 
-        The head's nodes come in slices of the vocabulary, because a batch's logits can take gigabytes.
+        The head's nodes come in slices of the vocabulary, because a batch's logits can take gigabytes. `positions`
+        has one for each token of the set; by default every sequence counts up from 0.
         """
         last = head_of(graph)
         inputs = [group[0].inputs[0] for group in linear_groups(graph)]
         with self.stream(graph) as stream, self.progress.task(title, len(inputs) + head) as advance:
+            if positions is not None:
+                stream.positions = positions.split([sum(lengths) for lengths in stream.lengths])
             for node in inputs:
                 stream.advance(node, observe=observer)
                 advance(1)

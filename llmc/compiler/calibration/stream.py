@@ -41,6 +41,7 @@ class Stream:
         self.lengths = lengths  # of each batch's sequences
         self.device = device
         self.substitutes = {} if substitutes is None else substitutes
+        self.positions: Sequence[Tensor] = ()  # of each batch's tokens, where sequences do not count up from 0
         self.rough = False  # allows bfloat16 matrix products
         self.values: dict[Node, Store] = {}
         self._spill_folder = spill_folder
@@ -77,7 +78,8 @@ class Stream:
         }
         with torch.no_grad():
             for index, lengths in enumerate(self.lengths):
-                batch = Batch(lengths, held, self.device, substitutes=self.substitutes)
+                positions = self.positions[index] if self.positions else None
+                batch = Batch(lengths, held, self.device, substitutes=self.substitutes, positions=positions)
                 known = {node: self.values[node][index].to(self.device) for node in read}
                 observer = partial(_observe, observe, batch) if observe else None
                 for store, value in zip(fresh.values(), evaluate(list(fresh), known, batch, observer), strict=True):

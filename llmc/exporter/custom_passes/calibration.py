@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 from safetensors.torch import load, save
+from torch import Tensor
 
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, ChannelStatistics
@@ -22,7 +23,9 @@ _KIND, _FILE = "statistics", "statistics.safetensors"
 class NoText(Calibration):
     """While planning: nothing is run, and every channel looks alike."""
 
-    def observe(self, graph: Graph, observer: BatchObserver, title: str, head: bool = True) -> None:
+    def observe(
+        self, graph: Graph, observer: BatchObserver, title: str, head: bool = True, positions: Tensor | None = None
+    ) -> None:
         pass
 
     def statistics(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, ChannelStatistics]:

@@ -15,8 +15,8 @@ from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.weights import ArrayWeight
 from llmc.passes.activations.measuring import Meter, measure
+from llmc.passes.activations.positions import horizon
 
-_SHORTEST_HORIZON = 4096  # caches up to this size share one measurement
 _ANGLES = 24
 _NARROWEST = 0.5  # of the median channel's range: a channel that was quiet in calibration may not stay so
 
@@ -36,7 +36,7 @@ class BalanceCache(Pass):
 
     def run(self, program: Program, context: Context) -> Program:
         graph = program.graph
-        meter = _ChannelMeter(graph, max(_SHORTEST_HORIZON, 1 << (self.positions - 1).bit_length()))
+        meter = _ChannelMeter(graph, horizon(self.positions))
         figures = {} if context.planning else measure(graph, context, self.tokens, meter)
 
         def extents(node: Node) -> Tensor:

@@ -15,7 +15,8 @@ from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.weights import ArrayWeight
-from llmc.passes.activations.measuring import LEAD, Meter, measure
+from llmc.passes.activations.measuring import Meter, measure
+from llmc.passes.activations.positions import LEAD
 
 _NORMS = ("rms_norm", "layer_norm")
 # Dividing every input of one of these divides its result; for `mul`, dividing either input does.
@@ -45,7 +46,8 @@ class ShrinkFirstToken(Pass):
         peaks = {node: _Peaks(*item) for node, item in figures.items() if item}
         gains = [sum(math.log2(item.factor(lead)) for item in peaks.values()) for lead in range(1, LEAD + 1)]
         lead = next(lead for lead, gain in enumerate(gains, 1) if gain >= 0.75 * max(gains))
-        positions = max(self.positions, context.calibration.window)
+        tables = [table for node in program.graph if node.op in ("rope", "position") for table in node.weights.values()]
+        positions = max(self.positions, context.calibration.window, *(table.rows for table in tables))
         return Program.of(_Shrinking(program.graph, peaks, lead, positions).result())
 
 

@@ -18,9 +18,9 @@ from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import crop_positions
+from llmc.passes.activations.positions import LEAD, late_sequences, unseen_tables
 
 _KIND, _FILE = "activation-figures", "figures.json"
-LEAD = 4  # the positions at which a model may still be making its huge values
 _MID_TEXT_OPENINGS, _MOST_STARTS = 32, 256
 _EXTREME_TOKENS = 4
 
@@ -39,17 +39,25 @@ class Meter(ABC):
 
 
 def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[Node, Any]:
-    """Each node's figures, from about `tokens` tokens of whole sequences, and from many short openings."""
+    """Returns each node's figures, from about `tokens` tokens of whole sequences and from many short openings.
+
+    Where the model's position tables hold more than those reach, sequences at late positions are measured too.
+    """
     calibration = context.calibration
-    # Other shapes only lengthen the position tables, which must not change the key.
+    whole = calibration.limited(tokens)
+    unseen = unseen_tables(graph, whole.window)
+    # Other shapes lengthen the position tables, which changes the key only if the new rows are measured.
     cropped = graph.rewrite(crop_positions(calibration.window))
     code = package_identity("passes/activations", "compiler/ir")
-    key = digest(meter.title, meter.settings, tokens, cropped.key, calibration.key, code)
+    key = digest(meter.title, meter.settings, tokens, cropped.key, [item.key for item in unseen], calibration.key, code)
     if folder := context.cache.get(_KIND, key):
         figures = json.loads((folder / _FILE).read_text())
     else:
-        sequences = [*calibration.limited(tokens).sequences, *_openings(graph, calibration)]
-        replace(calibration, sequences=sequences).observe(graph, meter, meter.title, head=meter.needs_head)
+        early = [*whole.sequences, *_openings(graph, calibration)]
+        late, late_positions = late_sequences(unseen, calibration)
+        rows = [*(range(len(sequence)) for sequence in early), *late_positions]
+        positions = torch.tensor([position for row in rows for position in row])
+        replace(calibration, sequences=[*early, *late]).observe(graph, meter, meter.title, meter.needs_head, positions)
         figures = [meter.figures(node) for node in graph]
         with context.cache.put(_KIND, key, meter.title) as folder:
             (folder / _FILE).write_text(json.dumps(figures))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -18,6 +19,7 @@ from llmc.compiler.ir.ops.attention import attention_scores, visible
 from llmc.compiler.pipeline import Context, Pass
 from llmc.errors import UnsupportedError
 from llmc.passes.activations.measuring import Meter, measure
+from llmc.passes.activations.positions import AttentionInputs
 
 _WIDTHS = (8, 16)
 _LISTED = 20
@@ -28,8 +30,8 @@ _EXACT_DB = 200.0  # stands for no error at all, which JSON cannot hold
 class ObserveRanges(Pass):
     """Sets `Node.range` on every node of the whole model, from `tokens` calibration tokens.
 
-    The ranges are what was seen: a target adds its own headroom. `rms` and `sqnr_db` are those of the median token,
-    so that one huge token cannot hide what its range does to all the others.
+    The ranges cover every position in the model's tables, and a target adds its own headroom. `rms` and `sqnr_db` are
+    those of the median token, so that one huge token cannot hide what its range does to all the others.
     """
 
     tokens: int = 3072
@@ -92,30 +94,34 @@ class _RangeMeter(Meter):
     def __init__(self, graph: Graph) -> None:
         self._values: dict[Node, _Extent] = defaultdict(_Extent)
         self._scores: dict[Node, _Extent] = defaultdict(_Extent)
-        self._scored = {item for node in graph.find("attention") for item in node.inputs[:2]}
-        self._held: dict[Node, Tensor] = {}
+        self._attention_inputs = AttentionInputs(graph)
+        self.settings = self._attention_inputs.horizon
+        self._unread_tables = set(graph.find("position"))
 
     def __call__(self, node: Node, value: Tensor, batch: Batch) -> None:
         if not node.shape:
             return
-        extent = self._values[node]
-        extent.widen(_at_any_angle(node, value) if node.op == "rope" else value, node)
-        extent.token_rms.extend((value.flatten(1).norm(dim=1) / math.sqrt(value[0].numel())).tolist())
-        if node in self._scored:
-            self._held[node] = value
+        self._widen(node, value)
+        if node in self._unread_tables:
+            self._unread_tables.remove(node)
+            self._widen(node, batch.read(node.weight))
+        self._values[node].token_rms.extend((value.flatten(1).norm(dim=1) / math.sqrt(value[0].numel())).tolist())
+        self._attention_inputs.offer(node, value)
         if node.op == "attention":
-            self._score(node, batch)
+            for queries, keys in self._attention_inputs.take(node, batch, self._widen):
+                self._score(node, queries.split(list(batch.lengths)), keys.split(list(batch.lengths)))
 
-    def _score(self, node: Node, batch: Batch) -> None:
+    def _widen(self, node: Node, value: Tensor) -> None:
+        self._values[node].widen(_at_any_angle(node, value) if node.op == "rope" else value, node)
+
+    def _score(self, node: Node, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> None:
         uncapped = node.with_attrs(softcap=0.0)
-        queries, keys = (self._held[item].split(list(batch.lengths)) for item in node.inputs[:2])
         for query, key in zip(queries, keys, strict=True):
             # The first token sees itself, so its score can stand in for the hidden ones.
             hidden = ~visible(len(query), node.attrs["window"], query.device)
             for heads, head in zip(query.chunk(key.shape[1], 1), key.split(1, 1), strict=True):
                 scores = attention_scores(uncapped, heads, head)
                 self._scores[node].widen(scores.masked_fill_(hidden, float(scores[0, 0, 0])), node)
-        self._held = {item: value for item, value in self._held.items() if item.layer == node.layer}
 
     def figures(self, node: Node) -> Any:
         if node not in self._values:

@@ -26,6 +26,6 @@ def rope(lowering: Lowering, node: Node, x: Value) -> Value:
 def _tables(lowering: Lowering, cos_table: Weight, sin_table: Weight, interleaved: bool) -> list[Value]:
     shape = (lowering.shape.tokens, 1, -1, *([1] if interleaved else []))
     cos, sin = (view(lowering.at_positions(table), *shape) for table in (cos_table, sin_table))
-    largest = float(torch.hypot(cos_table.read_rows(0, 1), sin_table.read_rows(0, 1)).max())
+    largest = float(torch.hypot(cos_table.read(), sin_table.read()).max())
     halves = ([cos, cos], [unary("neg", sin), sin])
     return [lowering.rounded(concat(parts, len(shape) - 1), largest) for parts in halves]

@@ -1,0 +1,145 @@
+"""Extends calibration to the positions that its short sequences never reach."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from functools import cache
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from llmc.compiler.calibration import Calibration
+from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
+from llmc.compiler.ir import Graph, Node
+from llmc.compiler.weights import Weight
+
+LEAD = 4  # the positions at which a model may still be making its huge values
+
+_SHORTEST_HORIZON = 4096  # caches up to this size share one measurement
+_LATE_TOKENS, _LATE_SEQUENCE = 1024, 128
+_MOST_EXTREMES = 16
+
+
+def horizon(positions: int) -> int:
+    """Returns how many positions rotary angles are extrapolated to, for a cache of `positions`."""
+    return max(_SHORTEST_HORIZON, 1 << (positions - 1).bit_length())
+
+
+def unseen_tables(graph: Graph, seen: int) -> list[Weight]:
+    """Returns the position tables whose rows from `seen` on do not follow from the earlier ones.
+
+    Examples are learned position embeddings and an attention temperature that grows with position. Plain RoPE and a
+    table that stays constant are left out.
+    """
+    is_plain = cache(_is_plain_rotation)
+    tables = [table for table in {node.weight: None for node in graph.find("position")} if _changes(table, seen)]
+    for node in graph.find("rope"):
+        cos, sin = node.weights["cos"], node.weights["sin"]
+        if cos.rows > seen and not is_plain(cos, sin):
+            tables += [cos, sin]
+    return list(dict.fromkeys(tables))
+
+
+def _changes(table: Weight, seen: int) -> bool:
+    if table.rows <= seen:
+        return False
+    last = table.read_rows(seen - 1, seen)
+    return any(
+        bool((table.read_rows(max(start, seen), stop) != last).any()) for start, stop in table.tiles() if stop > seen
+    )
+
+
+def _is_plain_rotation(cos: Weight, sin: Weight) -> bool:
+    """Returns whether each pair keeps its length, and turns by the same angle at every position."""
+    first, second = torch.complex(cos.read_rows(0, 2), sin.read_rows(0, 2))
+    for start, stop in cos.tiles():
+        turns = torch.complex(*(table.read_rows(max(start - 1, 0), stop) for table in (cos, sin))) / first
+        # Late angles are coarse in float32, so their limit is the looser one.
+        if (turns.abs() - 1).abs().max() > 0.01 or ((turns[1:] - turns[:-1] * second / first).abs() > 0.25).any():
+            return False
+    return True
+
+
+def late_sequences(tables: list[Weight], calibration: Calibration) -> tuple[list[list[int]], list[list[int]]]:
+    """Returns calibration text, and a position for each token, spread over the whole of `tables`.
+
+    Every sequence starts at position 0, as real ones do, and visits each table's extreme rows twice.
+    """
+    if not tables:
+        return [], []
+    rows = min(table.rows for table in tables)
+    extremes = dict.fromkeys([rows - 1, *(row for table in tables for row in _extreme_rows(table, rows))])
+    fixed = [*range(min(LEAD, rows)), *2 * list(extremes)[:_MOST_EXTREMES]]
+    count = _LATE_TOKENS // _LATE_SEQUENCE
+    spread = torch.linspace(0, rows - 1, count * (_LATE_SEQUENCE - len(fixed))).long().tolist()
+    sources = islice(cycle(calibration.limited(count * calibration.window).sequences), count)
+    sequences = [list(islice(cycle(source), _LATE_SEQUENCE)) for source in sources]
+    return sequences, [sorted(fixed + spread[number::count]) for number in range(count)]
+
+
+def _extreme_rows(table: Weight, rows: int) -> list[int]:
+    """Returns the rows with the highest and the lowest value, and those with the largest and the smallest norm."""
+    tiles = (table.read_rows(start, stop).reshape(stop - start, -1) for start, stop in table.tiles())
+    figures = [torch.stack([tile.amax(1), -tile.amin(1), tile.norm(dim=1), -tile.norm(dim=1)], 1) for tile in tiles]
+    return torch.cat(figures)[:rows].argmax(0).tolist()
+
+
+class AttentionInputs:
+    """Collects each batch's queries and keys, and computes them again at rotary angles that calibration never reaches.
+
+    A slow RoPE pair barely turns within a calibration sequence. In a long context it changes the attention scores, and
+    every value between the rotation and the attention.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.horizon = horizon(max((node.weights["cos"].rows for node in graph.find("rope")), default=1))
+        self._turning = {node: _turning_nodes(node) for node in graph.find("attention")}
+        self._readers: dict[Node, list[Node]] = defaultdict(list)
+        for attention, turning in self._turning.items():
+            sources = {item for node in turning for item in node.inputs} - turning
+            for source in sources | set(attention.inputs[:2]):
+                self._readers[source].append(attention)
+        # A queue, because layers that share keys read them after every batch has been through the earlier layer.
+        self._waiting: dict[Node, dict[Node, deque[Tensor]]] = defaultdict(lambda: defaultdict(deque))
+
+    def offer(self, node: Node, value: Tensor) -> None:
+        for attention in self._readers.get(node, ()):
+            self._waiting[attention][node].append(value)
+
+    def take(self, attention: Node, batch: Batch, observe: Callable[[Node, Tensor], None]) -> list[list[Tensor]]:
+        """Returns the batch's [query, key] as seen, and with its tokens spread out. `observe` sees the new values."""
+        values = {node: queue.popleft() for node, queue in self._waiting[attention].items()}
+        operands, turning = attention.inputs[:2], self._turning[attention]
+        found = [[values[node] for node in operands]]
+        if turning:
+            spread = torch.cat([torch.linspace(0, self.horizon - 1, length) for length in batch.lengths])
+            ropes = [node for node in turning if node.op == "rope"]
+            tables = {table: rows for node in ropes for table, rows in _tables_at(node, spread, batch).items()}
+            far = Batch(batch.lengths, tables, batch.device, positions=torch.arange(len(spread)))
+            known = {node: value for node, value in values.items() if node not in turning}
+            found.append(evaluate(operands, known, far, observe))
+        return found
+
+
+def _turning_nodes(attention: Node) -> set[Node]:
+    """Returns the rotations of the queries and keys, and the nodes between those and the attention."""
+    turning: set[Node] = set()
+    for node in nodes_needed(attention.inputs[:2], _Projections()):
+        if node.op == "rope" or not turning.isdisjoint(node.inputs):
+            turning.add(node)
+    return turning
+
+
+class _Projections:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and node.op in ("linear", "attention")
+
+
+def _tables_at(rope: Node, positions: Tensor, batch: Batch) -> Mapping[Weight, Tensor]:
+    cos, sin = rope.weights["cos"], rope.weights["sin"]
+    step = torch.complex(cos.read_rows(1, 2), sin.read_rows(1, 2))
+    angles = (positions.round().double()[:, None] * step.angle()).remainder(2 * math.pi).float()
+    return {cos: (step.abs() * angles.cos()).to(batch.device), sin: (step.abs() * angles.sin()).to(batch.device)}
