@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,7 +36,13 @@ class Batch:
         self.device = device
         if positions is None:
             positions = torch.cat([torch.arange(start, start + length) for length in lengths])
-        self.positions = positions  # each token's row in the position tables
+        self.positions = positions  # each token's position in its sequence
+
+    @cached_property
+    def sequence_lengths(self) -> Tensor:
+        """For each token, the length of its sequence, counting any positions that the batch leaves out."""
+        parts = self.positions.split(list(self.lengths))
+        return torch.cat([(part.max() + 1).expand(len(part)) for part in parts if len(part)])
 
     def read(self, weight: Weight) -> Tensor:
         return self.held[weight] if weight in self.held else weight.read().to(self.device)

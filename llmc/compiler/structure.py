@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import torch
 
-from llmc.compiler.ir import OPS, Graph, Node
+from llmc.compiler.ir import OPS, Graph, Node, Program
 from llmc.compiler.ir.graph import Rule
 from llmc.compiler.weights import ArrayWeight, ComputedWeight, Weight, slice_rows
 from llmc.errors import UnsupportedError
@@ -126,18 +126,29 @@ def even_ranges(total: int, parts: int, multiple: int = 1) -> list[tuple[int, in
     return [(start, stop) for start, stop in pairwise(edges) if start < stop]
 
 
+def position_switch(program: Program | Graph) -> int:
+    """Returns the sequence length past which position tables give their long rows (LongRoPE), or 0 if they never do."""
+    return max((node.attrs.get("switch", 0) for node in program.find() if node.traits.position_tables), default=0)
+
+
 def crop_positions(positions: int) -> Rule:
-    """A rule that drops what only positions from `positions` on would use. Shared tables stay shared."""
+    """Returns a rule that drops the table rows, LongRoPE switch and windows that only longer sequences would use.
+
+    Shared tables stay shared.
+    """
 
     @cache
-    def cropped(table: Weight) -> Weight:
+    def cropped(table: Weight, rows: int) -> Weight:
         if isinstance(table, ArrayWeight):
-            return ArrayWeight(table.values[:positions], table.name)
-        return ComputedWeight(torch.clone, slice_rows(table, 0, min(positions, table.rows)))
+            return ArrayWeight(table.values[:rows], table.name)
+        return ComputedWeight(torch.clone, slice_rows(table, 0, min(rows, table.rows)))
 
     def crop(node: Node) -> Node | None:
-        if node.op in ("position", "rope"):
-            return node.with_weights(**{role: cropped(table) for role, table in node.weights.items()})
+        if roles := node.traits.position_tables:
+            if positions <= node.attrs.get("switch", 0):
+                node = node.with_attrs(switch=0)
+            rows = node.attrs.get("switch", 0) + positions
+            return node.with_weights(**{role: cropped(node.weights[role], rows) for role in roles})
         if node.op == "attention" and node.attrs["window"] >= positions:
             return node.with_attrs(window=0)
         return None

@@ -13,6 +13,7 @@ from llmc.targets import find_target
 from llmc.targets.base import Target
 
 _MODULES_NAMED = 3
+_FEATURE_NAMES = {"alibi": "ALiBi"}
 
 
 def open_targets(options: ExportOptions) -> list[Target]:
@@ -49,7 +50,11 @@ def _lack(node: Node, capabilities: Capabilities) -> str | None:
     if node.op not in capabilities.ops:
         return f"it has no op {node.op}"
     if missing := sorted(node.traits.features(node) - capabilities.features):
-        return f"its {node.op} does not support {' or '.join(name.replace('_', ' ') for name in missing)}"
+        if "position_switch" in missing:
+            switch = node.attrs["switch"]
+            return f"it cannot switch tables after {switch} tokens (LongRoPE), so use a cache of at most {switch}c"
+        names = (_FEATURE_NAMES.get(name, name.replace("_", " ")) for name in missing)
+        return f"its {node.op} does not support {' or '.join(names)}"
     return None
 
 

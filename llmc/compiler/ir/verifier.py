@@ -25,6 +25,12 @@ def verify_program(program: Program) -> None:
     slots = [node.attrs["slot"] for node in program.find("attention") if node.attrs["slot"] is not None]
     if len(slots) != len(set(slots)):
         raise GraphError("two attention nodes share a cache slot")
+    switches = {node.attrs.get("switch", 0) for node in program.find() if node.traits.position_tables}
+    if len(switches) > 1:
+        raise GraphError(
+            f"position tables switch at different lengths, {sorted(switches)}. Give every position and rope node the "
+            "`switch` that `position_switch(program)` returns, and rows for both sides of it"
+        )
 
 
 def _problem(node: Node) -> str | None:
