@@ -17,7 +17,7 @@ from torch import Tensor
 from llmc.bundle.manifest import GraphFile
 from llmc.compiler.interpreter import Batch, run_graph
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.ir.ops import attention_scores
+from llmc.compiler.ir.ops.attention import attention_scores
 from llmc.runtime.engines.base import Engine, LoadedGraph
 from llmc.runtime.windows import Window
 
