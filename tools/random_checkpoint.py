@@ -84,6 +84,17 @@ _SMOLLM2 = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 100000.0,
 }
+_GEMMA = {"vocab_size": 262144, "max_position_embeddings": 32768, "sliding_window": 512}
+_GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262144,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+}
 
 CONFIGS = {
     "llama-3.2-1b": _config("llama", (2048, 8192, 16, 32, 8, 64), **_llama3(32.0)),
@@ -92,6 +103,8 @@ CONFIGS = {
     "qwen3-0.6b": _config("qwen3", (1024, 3072, 28, 16, 8, 128), **_QWEN3),
     "qwen3-1.7b": _config("qwen3", (2048, 6144, 28, 16, 8, 128), **_QWEN3),
     "smollm2-135m": _config("llama", (576, 1536, 30, 9, 3, 64), **_SMOLLM2),
+    "gemma-3-1b": _config("gemma3_text", (1152, 6912, 26, 4, 1, 256), **_GEMMA, architectures=["Gemma3ForCausalLM"]),
+    "gemma-4-e2b": _config("gemma4_text", (1536, 6144, 35, 8, 1, 256), **_GEMMA, **_GEMMA4),
 }
 
 # By place among the last 256 rows of the vocabulary, as in Llama 3.
@@ -123,6 +136,8 @@ class Weight(NamedTuple):
 
 def list_weights(config: dict[str, Any]) -> list[Weight]:
     """Each product keeps its input's scale, and each layer adds little to the residual, so nothing overflows."""
+    if config["model_type"].startswith("gemma"):
+        return _weights_in_transformers(config)
     hidden, inner, _, heads, kv_heads, head_size = (config[key] for key in _SIZE_KEYS)
 
     def linear(name: str, rows: int, columns: int, gain: float = 1.0) -> Weight:
@@ -151,6 +166,30 @@ def list_weights(config: dict[str, Any]) -> list[Weight]:
     if not config["tie_word_embeddings"]:
         weights.append(linear("lm_head", config["vocab_size"], hidden, 2.0))
     return weights
+
+
+def _weights_in_transformers(config: dict[str, Any]) -> list[Weight]:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    gain = 0.0 if config["model_type"] == "gemma3_text" else 1.0  # Gemma 3's norms add 1 to their weights
+    return [
+        Weight(name, tuple(tensor.shape), *((tensor.shape[1] ** -0.5, 0.0) if tensor.ndim == 2 else (0.1, gain)))
+        for name, tensor in model.state_dict().items()
+        if name != "lm_head.weight"
+    ]
+
+
+def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Returns the config at another depth. Gemma 4's per-layer table keeps its size: each layer gets more."""
+    changed = config | {"num_hidden_layers": layers}
+    if "hidden_size_per_layer_input" in config:
+        width = config["hidden_size_per_layer_input"] * config["num_hidden_layers"] // layers
+        kinds = ["sliding_attention"] * (layers - 1) + ["full_attention"]
+        changed |= {"hidden_size_per_layer_input": width, "layer_types": kinds, "num_kv_shared_layers": 0}
+    return changed
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
@@ -251,7 +290,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.layers is not None:
         if options.layers < 1:
             parser.error("--layers must be at least 1")
-        config["num_hidden_layers"] = options.layers
+        config = with_layers(config, options.layers)
     if options.seed < 0:
         parser.error("--seed must not be negative")
     if options.folder.is_file() or any(options.folder.glob("*")):

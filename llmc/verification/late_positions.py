@@ -90,10 +90,18 @@ def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip) -> Tensor:
 
 
 def _attend_late(node: Node, query: Tensor, key: Tensor, value: Tensor, skip: Skip) -> Tensor:
-    """Each empty slot in view scores 0 and adds nothing, so all of them are one more term of the softmax."""
+    """Returns attention for the late tokens. Empty slots score 0 and add nothing, so they are one term of softmax."""
     positions, reach = skip.positions(len(key)), node.attrs["window"] or math.inf
     distance = positions[skip.at :, None] - positions
     scores = attention_scores(node, query, key).masked_fill((distance < 0) | (distance >= reach), -math.inf)
-    empty = (reach - 1.0 - torch.arange(len(query))).clamp(0, skip.by)
-    weights = torch.cat([scores, empty.log().expand(len(scores), -1)[..., None]], -1).softmax(-1)[..., :-1]
+    nearest = torch.arange(1.0, len(query) + 1)[None, :, None]  # each token's distance to the last empty slot
+    empty = (reach - nearest).clamp(0, skip.by)
+    others = empty.log().expand(len(scores), -1, -1)
+    if "slopes" in node.weights:  # with ALiBi the empty slots' weights are a geometric series
+        slopes = node.weights["slopes"].read()[:, None, None].clamp(min=1e-20)
+        scores = scores - slopes * distance
+        others = ((-slopes * empty).expm1() / (-slopes).expm1()).log() - slopes * nearest
+    if "sinks" in node.weights:
+        others = others.logaddexp(node.weights["sinks"].read()[:, None, None])
+    weights = torch.cat([scores, others], -1).softmax(-1)[..., :-1]
     return torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(query.shape[1] // value.shape[1], 1))

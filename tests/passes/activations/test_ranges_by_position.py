@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 import llmc
 from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir.ops import attention_scores, visible
+from llmc.compiler.ir.ops.attention import attention_scores, visible
 from llmc.compiler.pipeline import run_passes
 from llmc.passes.activations import BalanceCache, ObserveRanges, ShrinkFirstToken
 from llmc.passes.half_safety import HalfSafety
