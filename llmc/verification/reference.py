@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from llmc.compiler import linalg
@@ -49,6 +51,14 @@ class _Streamed(Tensor):
         return found[0].apply(func, args, kwargs or {})
 
 
+class _WithoutBfloat16(TorchFunctionMode):
+    """Widens what the model casts to bfloat16 at once, so that arithmetic on it is not rounded again."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.float() if func is Tensor.bfloat16 else result
+
+
 class _HeadReached(Exception):
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
@@ -72,7 +82,8 @@ class Reference:
         for path, module in modules.items():
             self._attach(path, module, weights)
             *parents, last = path.split(".")
-            if last.isdigit() and not any(part.isdigit() for part in parents):
+            listed = last.isdigit() and not any(part.isdigit() for part in parents)
+            if listed and next(module.parameters(), None) is not None:  # a list of rotary embeddings holds no layers
                 module.forward = partial(self._run_layer, int(last), module.forward)
                 self.layer_count += 1
 
@@ -108,7 +119,8 @@ class Reference:
 
     def _forward(self, ids: Tensor) -> Any:
         # In inference mode, `linear` and `embedding` reach `_apply` whole.
-        with torch.inference_mode(), quiet_transformers(), self._source.as_unsupported("run"):
+        precision = _WithoutBfloat16() if self._source.drops_bfloat16 else nullcontext()
+        with torch.inference_mode(), quiet_transformers(), self._source.as_unsupported("run"), precision:
             try:
                 return self._model(input_ids=ids, use_cache=False)
             except _HeadReached as reached:

@@ -1,5 +1,6 @@
 """The families that every target is tested on, each configured to use what sets it apart."""
 
+from copy import deepcopy
 from pathlib import Path
 
 from tests.support.models import tiny_model
@@ -55,6 +56,21 @@ FAMILIES = {
 }
 
 
+LONGROPE_SWITCH = 16
+
+# Families whose attention needs an optional feature of a target.
+ATTENTION_VARIANTS = {
+    "bloom": {"model_type": "bloom"},
+    "mpt": {"model_type": "mpt", "max_seq_len": 256},
+    "sinks": {"model_type": "granite_swa", "attention_multiplier": 0.25, **ALTERNATING},
+    "longrope": {
+        "model_type": "phi3",
+        "original_max_position_embeddings": LONGROPE_SWITCH,
+        **_rope(1e4, rope_type="longrope", short_factor=[1.5] * 8, long_factor=[2.0 + pair for pair in range(8)]),
+    },
+}
+
+
 def family_model(folder, name, **config) -> Path:
-    """Saves a tiny model of one of FAMILIES. `config` overrides the family's."""
-    return tiny_model(folder, **FAMILIES[name] | config)
+    """Saves a tiny model of one of FAMILIES or ATTENTION_VARIANTS. `config` overrides the family's."""
+    return tiny_model(folder, **deepcopy((FAMILIES | ATTENTION_VARIANTS)[name]) | config)

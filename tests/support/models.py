@@ -89,10 +89,15 @@ def _reference_model(folder, files):
 
 @torch.no_grad()
 def _perturb(model):
-    """Unit-scale projections keep attention far from flat. Norms and biases move too, so a dropped one shows."""
+    """Unit-scale projections keep attention far from flat. Norms and biases move too, so a dropped one shows.
+
+    Attention sinks are spread from 0 to 3, so that they take a large share that differs from head to head.
+    """
     width = model.get_input_embeddings().weight.shape[1]
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.ndim >= 2:
             parameter.normal_(0, width**-0.5)
+        elif name.endswith(".sinks"):
+            parameter.copy_(torch.linspace(0, 3, len(parameter))[torch.randperm(len(parameter))])
         else:
             parameter.add_(0.2 * torch.randn_like(parameter))

@@ -9,8 +9,8 @@ from tools.model_table import DOCUMENT, END, START, Row, format_table, try_type,
 
 def test_a_type_matches_or_is_refused_with_its_reason():
     assert try_type("gpt_neo").outcome == "matches"
-    refused = try_type("mpt")
-    assert (refused.outcome, "ALiBi" in refused.detail, "docs/" in refused.detail) == ("refused", True, False)
+    refused = try_type("roberta")
+    assert (refused.outcome, "padding" in refused.detail, "docs/" in refused.detail) == ("refused", True, False)
 
 
 @pytest.mark.parametrize(("window_of", "outcome"), [(lambda *_: 0, "wrong"), (lambda *_: 1 // 0, "crashed")])

@@ -39,11 +39,11 @@ def binary(op: str, recorder: Recorder, a: Any, b: Any, alpha: float = 1, roundi
     node = recorder.node(op, *(_operand(recorder, operand, len(shape), axis, kept) for operand in (a, b)))
     sizes = dict(zip(kept, node.shape, strict=False))
     result = recorder.symbol(node, [sizes.get(index, size) for index, size in enumerate(shape)], axis)
-    return layout.expand(recorder, result, shape) if result.shape != shape else result  # an expanded weight's doing
+    return layout.expand(recorder, result, shape) if result.shape != shape else result  # a weight was expanded
 
 
 def _operand(recorder: Recorder, value: Any, rank: int, axis: int, kept: Sequence[int]) -> Node:
-    """Anything but an activation is a constant, or, if it varies along the token axis, a table by position."""
+    """Returns an operand's node: an activation's own, a position table if it varies by token, else a constant."""
     while means(value, Parameter) and value.meaning.unexpanded is not None:
         value = value.meaning.unexpanded
     own = tuple(getattr(value, "shape", ()))
@@ -54,9 +54,9 @@ def _operand(recorder: Recorder, value: Any, rank: int, axis: int, kept: Sequenc
     if aligned[axis] == 1:
         return recorder.node("constant", weights={"weight": recorder.weight(value, shape)})
     table = value.reshape(aligned).movedim(axis, 0)
-    if not isinstance(table, Symbol) and bool((table == table[:1]).all()):
+    if not isinstance(table, Symbol) and torch.equal(table, table[:1].expand_as(table)):
         return recorder.node("constant", weights={"weight": recorder.weight(table[0], shape)})
-    return recorder.node("position", weights={"weight": recorder.weight(table, (recorder.tokens, *shape))})
+    return recorder.node("position", weights={"weight": recorder.table(table, (recorder.tokens, *shape))})
 
 
 def unary(op: str, recorder: Recorder, x: Symbol) -> Symbol:
@@ -96,7 +96,7 @@ def vector_norm(recorder: Recorder, x: Symbol, order: float = 2, *args: Any, **k
 
 
 def _along_last_axis(recorder: Recorder, x: Symbol, count: int = 1) -> Node:
-    """The node, with the last `count` torch axes as its last one."""
+    """Returns the node, with the last `count` torch axes as its last one."""
     if x.activation.axis >= x.ndim - count:
         raise recorder.mixes_tokens("a product or norm over tokens")
     outer = [x.shape[axis] for axis in x.kept_axes if axis < x.ndim - count]
@@ -162,7 +162,7 @@ def addmm(recorder: Recorder, bias: Tensor, x: Symbol, matrix: Tensor, beta: flo
 
 
 def embedding(recorder: Recorder, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    """For indices that do not depend on the tokens: positions, or a token type that is always the same."""
+    """Records a lookup by position, or by an index that is the same for every token, such as a token type."""
     weight = recorder.weight(table, tuple(table.shape))
     shape = (*indices.shape, weight.shape[1])
     if isinstance(indices, Symbol):
@@ -193,7 +193,7 @@ def variance(
 
 
 def greater(recorder: Recorder, a: Any, b: Any) -> Symbol:
-    """0 or 1. The IR has no comparison, so this is a ramp that is 2**-42 wide."""
+    """Returns `a > b` as 0 or 1. The IR has no comparison, so this is a ramp that is 2**-42 wide."""
     step = clamp(recorder, unary("relu", recorder, binary("sub", recorder, a, b)), max=1.0)
     for _ in range(3):
         step = clamp(recorder, binary("mul", recorder, step, _STEP_GAIN), max=1.0)

@@ -1,4 +1,4 @@
-"""Gives real values to what a model on the meta device holds besides its parameters."""
+"""Gives real values to the buffers and tensor attributes of a model on the meta device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LARGEST_READ = 2**22
 
 
 def fill_buffers(model: Any, stored: Mapping[str, StoredTensor], readable: bool, construct: Callable[[], Any]) -> None:
-    """As `from_pretrained` does: a buffer comes from the files if they should hold it, else from the model's rule."""
+    """Reads persistent buffers from the checkpoint and lets the model compute the others, as `from_pretrained` does."""
     blank: dict[str, tuple[dict[str, Any], str, Tensor]] = {}
     for name, table, key, persistent in _buffers(model):
         if not (persistent and name in stored and table[key].numel() > _LARGEST_READ):
@@ -75,7 +75,7 @@ def check_shape(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
 
 
 def _take_from_constructor(model: nn.Module, names: list[str], construct: Callable[[], Any]) -> None:
-    """Code written for transformers 4 computes its buffers once, in `__init__`, which then has to run off meta."""
+    """Copies these buffers from a model built on the CPU: code for transformers 4 computes them only in `__init__`."""
     from transformers.initialization import no_init_weights
 
     def without_storage(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.trace import arithmetic, attention, layout, parameters, token_ids, writes
+from llmc.compiler.trace import arithmetic, attention, layout, parameters, sinks, token_ids, writes
 from llmc.compiler.trace.attention import Scores
 from llmc.compiler.trace.masks import Mask
+from llmc.compiler.trace.sinks import RowValue
 from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, symbols_in
 from llmc.compiler.trace.token_ids import Ids
 from llmc.compiler.trace.writes import Blank, BlankSlice
 
 RULES = layout.RULES | arithmetic.RULES | {"scaled_dot_product_attention": attention.dot_product_attention}
+_SCORE_RULES = attention.RULES | sinks.SCORE_RULES
 
 _COPIES = {"clone", "_to_copy"}
 _ALIASES = {"alias", "detach", "contiguous", "to", "type_as", "lift_fresh", "resolve_conj", "resolve_neg", "dropout"}
@@ -58,8 +60,10 @@ def _by_meaning(recorder: Recorder, func: Any, name: str, symbols: list[Symbol],
     if name in _READS:
         what = "weights" if kinds.keys() == {Parameter} else "activations"
         raise recorder.refusal(f"branches on the values of its {what}")
-    if Scores in kinds or Mask in kinds:
-        rules, missing = attention.RULES, attention.OTHER_SOFTMAX if Scores in kinds else attention.OWN_MASK
+    if RowValue in kinds:
+        rules, missing = sinks.ROW_RULES, attention.OTHER_SOFTMAX
+    elif Scores in kinds or Mask in kinds:
+        rules, missing = _SCORE_RULES, attention.OTHER_SOFTMAX if Scores in kinds else attention.OWN_MASK
     elif Activation not in kinds and name != "embedding":
         return parameters.apply(recorder, func, name, args, kwargs)
     elif name in _CHOICES and func is not torch.ops.aten.max.other:
@@ -79,7 +83,7 @@ def _is_float(dtype: torch.dtype) -> bool:
 
 
 def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Copies, and casts between floats: the IR is float32 throughout."""
+    """Records a copy, or a cast between floats, as no op at all: the IR is float32 throughout."""
     source = args[0]
     asked = [item.dtype if isinstance(item, Tensor) else item for item in (*args[1:], kwargs.get("dtype"))]
     dtype = next((item for item in asked if isinstance(item, torch.dtype)), source.dtype)
@@ -91,7 +95,8 @@ def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dic
     elif isinstance(meaning, Blank | BlankSlice):
         return source if name in _ALIASES else writes.into_blank(recorder, name, *args)
     elif isinstance(meaning, Mask):
-        if dtype != source.dtype and not (source.is_floating_point() and (dtype == torch.bool or _is_float(dtype))):
+        keeps_meaning = _is_float(dtype) or (dtype == torch.bool and not meaning.biases)
+        if dtype != source.dtype and not (source.is_floating_point() and keeps_meaning):
             raise recorder.refusal(attention.OWN_MASK)
     elif dtype != source.dtype and not _is_float(dtype):
         raise recorder.refusal(f"casts an activation or a weight to {dtype}")

@@ -1,4 +1,4 @@
-"""Attention masks, as predicates on positions, so that a long one takes no memory."""
+"""Attention masks, kept as predicates on positions so that a long context needs no [queries, keys] tensor."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmc.compiler.trace.alibi import Bias
 from llmc.compiler.trace.symbols import Meaning, Recorder, Symbol, uniform_value
 
 _ROWS_AT_ONCE = 64
@@ -19,11 +20,12 @@ _ROWS_CHECKED = 2048
 _tracing: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mask(Meaning):
-    """To add to scores: 0 where a query may see a key, and the lowest float elsewhere. As booleans, what is hidden."""
+    """An additive mask: 0 where a query may see a key, and the lowest float elsewhere. As booleans, True is hidden."""
 
     allows: Callable[[Tensor, Tensor], Tensor]  # (queries [n, 1], keys [1, m]) -> booleans
+    biases: tuple[Bias, ...] = ()  # some models fold ALiBi into their mask
 
 
 @contextmanager
@@ -55,14 +57,14 @@ def _wrap_eager_masks() -> None:
 
 
 def _is_plain(recorder: Recorder, attention_mask: Any = None, **given: Any) -> bool:
-    """Whether the predicate alone describes the mask."""
+    """Returns whether the mask function alone describes the mask: one sequence, with no padding or cache."""
     sizes = [given.get(name) for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
     unpadded = attention_mask is None or uniform_value(attention_mask) == 1
     return unpadded and "mask_function" in given and sizes == [1, recorder.tokens, recorder.tokens, 0, 0]
 
 
 def mask_of(recorder: Recorder, allowed: Tensor) -> Mask:
-    """From real booleans that broadcast to [..., queries, keys]."""
+    """Returns the mask for a real boolean tensor that broadcasts to [..., queries, keys]."""
     allowed = torch.atleast_2d(allowed)
     heads = allowed.reshape(-1, *allowed.shape[-2:])
     if not bool((heads == heads[:1]).all()):
@@ -71,19 +73,20 @@ def mask_of(recorder: Recorder, allowed: Tensor) -> Mask:
     return Mask(lambda queries, keys: square[queries, keys])
 
 
+def allowed_by_all(masks: Sequence[Mask], queries: Tensor, keys: Tensor) -> Tensor:
+    """Returns booleans [n, m] for queries [n, 1] and keys [1, m]: True where none of the masks hides the key."""
+    everything = torch.ones(len(queries), keys.shape[1], dtype=torch.bool)
+    return reduce(torch.logical_and, (mask.allows(queries, keys) for mask in masks), everything)
+
+
 def window_of(recorder: Recorder, masks: Sequence[Mask]) -> int:
-    """The sliding window that these masks leave together, or 0. Anything else is refused."""
+    """Returns the sliding window that these masks make together, or 0 if they are causal. Refuses any other pattern."""
     tokens = recorder.tokens
     keys = torch.arange(tokens)[None]
-
-    def allowed(queries: Tensor) -> Tensor:
-        everything = torch.ones(len(queries), tokens, dtype=torch.bool)
-        return reduce(torch.logical_and, (mask.allows(queries, keys) for mask in masks), everything)
-
-    window = int(allowed(keys[:, -1:]).sum())
+    window = int(allowed_by_all(masks, keys[:, -1:], keys).sum())
     checked = torch.linspace(0, tokens - 1, min(tokens, _ROWS_CHECKED)).round().long()
     for queries in checked[:, None].split(_ROWS_AT_ONCE):
-        found = allowed(queries)
+        found = allowed_by_all(masks, queries, keys)
         if window and torch.equal(found, (keys <= queries) & (keys > queries - window)):
             continue
         if bool((found & (keys > queries)).any()):

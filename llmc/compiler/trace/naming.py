@@ -27,7 +27,7 @@ class Conversion:
         return len({pattern for pattern, _ in self.sources}) < len(self.sources)
 
     def run(self, name: str, model: Any, stored: Callable[[StoredTensor], Weight]) -> dict[str, Weight]:
-        """The converter's own code runs on symbols, so nothing is read."""
+        """Returns the converted weights by name. The converter's own code runs on symbols, so nothing is read."""
         recorder, converter = Recorder(0, model.config.model_type, dispatch), copy.deepcopy(self.converter)
         with torch.inference_mode():
             for pattern, tensor in self.sources:
@@ -39,7 +39,7 @@ class Conversion:
 
 
 def locate(model: Any, tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], dict[str, Conversion]]:
-    """By parameter name: the tensors that only need another name (a prefix, an older spelling), and the rest."""
+    """Returns, by parameter name, the tensors that only need renaming, and the conversions that make the others."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 

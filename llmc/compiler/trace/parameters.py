@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,7 @@ def _as_meta(value: Any) -> Any:
 
 
 def moved_shape(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[int, ...] | None:
-    """The result's shape, if the call is a view that keeps every element and their order."""
+    """Returns the result's shape if the call is a view that keeps every element and their order, else None."""
     if name not in _RESHAPES | _PERMUTATIONS | {"expand", "slice", "select"} or not isinstance(args[0], Symbol):
         return None
     result = func(*tree_map(_as_meta, args), **kwargs)
@@ -73,10 +74,14 @@ def apply(recorder: Recorder, func: Any, name: str, args: Any, kwargs: dict[str,
     outputs, computed, nesting = recorder.derived[key]
     if not all(output.is_floating_point() for output in outputs):
         raise recorder.refusal(f"branches on the values of its weights ({name})")
-    if name == "expand":
+    if name == "expand" or (name == "repeat" and _only_broadcasts(first.shape, args[1])):
         return Symbol(recorder, outputs[0].shape, Parameter(computed[0], first))
     pairs = zip(outputs, computed, strict=True)
     return tree_unflatten([Symbol(recorder, output.shape, Parameter(weight)) for output, weight in pairs], nesting)
+
+
+def _only_broadcasts(shape: Sequence[int], repeats: Sequence[int]) -> bool:
+    return all(1 in pair for pair in zip(reversed(shape), reversed(repeats), strict=False))
 
 
 def _detached(leaf: Any) -> Any:
@@ -90,7 +95,7 @@ def _comparable(recorder: Recorder, leaf: Any) -> Any:
 
 
 def _adjacent_rows(recorder: Recorder, name: str, table: Any, *rest: Any) -> Symbol | None:
-    """A slice or lookup of neighbouring rows, which can stream, and can be seen to grow with the length."""
+    """Returns a row slice of the weight if the call picks consecutive rows, as a position embedding does, else None."""
     if not isinstance(table, Symbol) or not rest:
         return None
     if name == "slice":

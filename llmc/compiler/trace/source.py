@@ -1,4 +1,4 @@
-"""The transformers model of a checkpoint, with no storage behind its parameters."""
+"""Builds a checkpoint's transformers model on the meta device, and finds its weights in the files."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ class SourceNetwork:
     ) -> None:
         self.checkpoint = checkpoint
         self.trust_remote_code = trust_remote_code
+        self.drops_bfloat16 = False  # set by `trace` if its program leaves out the model's rounding of ALiBi
         self._file_digest = file_digest
         self._weights: dict[str, Weight] = {}
         self._stacked: set[str] = set()
@@ -59,7 +60,7 @@ class SourceNetwork:
         return positions if isinstance(positions, int) and positions > 0 else None
 
     def build(self, attention: str) -> nn.Module:
-        """A float32 model whose parameters are on the meta device and whose computed buffers are real."""
+        """Returns a float32 model whose parameters are on the meta device and whose computed buffers are real."""
 
         def construct() -> Any:
             options = {"attn_implementation": attention, "trust_remote_code": self.trust_remote_code}
@@ -74,7 +75,7 @@ class SourceNetwork:
         return model.eval().requires_grad_(False)
 
     def weights(self, model: nn.Module) -> dict[str, Weight]:
-        """By name, for every parameter that resolves. Tied parameters get one object."""
+        """Returns a lazy weight for each parameter that the checkpoint holds, by name. Tied ones share an object."""
         if not self._weights:
             with quiet_transformers(), self.as_unsupported("load"):
                 self._resolve(model)
@@ -134,7 +135,7 @@ class SourceNetwork:
         return StoredWeight(name, shape, tensor, self._file_digest)
 
     def _load_config(self) -> tuple[Any, Any]:
-        """The config, and the class that builds a model from it."""
+        """Returns the config, and the class that builds a model from it."""
         import transformers
         from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
@@ -175,7 +176,7 @@ class SourceNetwork:
 
 
 def _drop_initial_values(model: nn.Module) -> None:
-    """Some factories, such as `torch.normal`, ignore the default device. Their values must not pass for weights."""
+    """Moves parameters to the meta device that factories such as `torch.normal` made elsewhere, with random values."""
     twins: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in module._parameters.items():

@@ -40,7 +40,7 @@ class Parameter(Meaning):
 
 @dataclass(frozen=True)
 class Unusable(Meaning):
-    """Raises when used, so that parts of a model that never run do no harm."""
+    """A tensor that raises `error` when it is used, such as a missing weight of a module that may never run."""
 
     error: Exception
 
@@ -85,7 +85,7 @@ class Symbol(Tensor):
         raise self.recorder.refusal("overwrites a weight or an activation through .data")
 
     def contiguous(self, *_: Any, **__: Any) -> Symbol:
-        """torch may copy or not, and symbols have no strides to tell which. A view refuses whatever depends on that."""
+        """Returns a view. Symbols have no strides to tell whether torch would copy, so a later write is refused."""
         return Symbol(self.recorder, self.shape, self.meaning, self.dtype).as_view_of(self)
 
     def as_view_of(self, base: Symbol) -> Symbol:
@@ -123,7 +123,7 @@ def means(value: Any, kind: type[Meaning]) -> bool:
 
 
 def uniform_value(value: Any) -> Any:
-    """The one number that fills a real tensor (or the number itself), else None."""
+    """Returns the one number that fills a real tensor (or the number itself), else None."""
     if not isinstance(value, Tensor):
         return value
     if isinstance(value, Symbol) or not value.numel():
@@ -143,6 +143,8 @@ class Recorder:
     derived: dict[Hashable, Any] = field(default_factory=dict)
     scopes: list[tuple[str, int | None]] = field(default_factory=lambda: [("", None)])
     windows: dict[Hashable, int] = field(default_factory=dict)
+    drops_bfloat16: bool = False  # an ALiBi bias that the model rounds to bfloat16 was recorded without that
+    _tables: list[ArrayWeight] = field(default_factory=list)
     _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     _reshapes: dict[tuple[Node, Dims], Node] = field(default_factory=dict)
 
@@ -157,7 +159,7 @@ class Recorder:
         return self.refusal(f"mixes tokens outside attention ({how})")
 
     def node(self, op: str, *inputs: Node, weights: dict[str, Weight] | None = None, **attrs: Any) -> Node:
-        """A repeated computation gives the node that it gave before."""
+        """Returns a node for this op. A computation that was recorded before gets its earlier node."""
         key = (op, inputs, *attrs.items(), *(weights or {}).items())
         if not inputs or key not in self._nodes:
             self._nodes[key] = Node(op, inputs, attrs, weights or {}, *self.scopes[-1])
@@ -167,7 +169,7 @@ class Recorder:
         return Symbol(self, shape, Activation(node, axis))
 
     def shaped(self, symbol: Symbol, axes: Sequence[int]) -> Node:
-        """The symbol's node, with one axis for each of these torch axes."""
+        """Returns the symbol's node, with one axis for each of these torch axes."""
         return self.reshaped(symbol.activation.node, tuple(symbol.shape[axis] for axis in axes) or (1,))
 
     def reshaped(self, node: Node, shape: Dims) -> Node:
@@ -183,7 +185,7 @@ class Recorder:
         return self.derived[key]
 
     def weight(self, value: Any, shape: Dims) -> Weight:
-        """A parameter, real tensor or number as a weight of this shape. Equal arrays become one object."""
+        """Returns a parameter, real tensor or number as a weight of this shape. Equal arrays become one object."""
         if not isinstance(value, Tensor):
             return self.derive(_number, value, shape)
         if not isinstance(value, Symbol):
@@ -197,6 +199,19 @@ class Recorder:
         weight = value.meaning.weight
         assert weight.size == math.prod(shape)
         return weight if weight.shape == shape else self.derive(_reshaped_weight, weight, shape)
+
+    def table(self, value: Tensor, shape: Dims) -> Weight:
+        """Returns a position table as a weight. Equal tables become one object, within this trace only.
+
+        Every layer reads the same long tables, and comparing them is much faster than hashing them each time.
+        """
+        if isinstance(value, Symbol) or value.is_complex():
+            return self.weight(value, shape)
+        rows = value.reshape(shape).float()
+        known = next((table for table in self._tables if torch.equal(table.values, rows)), None)
+        if known is None:
+            self._tables.append(known := ArrayWeight(rows.clone()))
+        return known
 
 
 def _number(value: float, shape: Dims) -> Weight:

@@ -19,7 +19,7 @@ from llmc.compiler.weights import Weight, concat_rows, slice_rows
 
 @dataclass(frozen=True)
 class Ids(Meaning):
-    """One number a token, known for every entry of the vocabulary."""
+    """A number that depends on a token's id alone. `values` holds it for every id in the vocabulary."""
 
     input: Node
     values: Tensor

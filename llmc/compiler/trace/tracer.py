@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,56 +16,52 @@ from torch import nn
 from llmc.compiler.ir import Graph, Program
 from llmc.compiler.trace.dispatch import dispatch
 from llmc.compiler.trace.layers import as_chain, layer_lists
-from llmc.compiler.trace.lengths import extends
+from llmc.compiler.trace.lengths import SHORTEST, Recorded, longest_extension, past_switch
 from llmc.compiler.trace.masks import captured_masks
 from llmc.compiler.trace.source import SourceNetwork, quiet_transformers
 from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, means
 from llmc.compiler.trace.token_ids import token_ids
 from llmc.errors import UnsupportedError
 
-_SHORT = 3
+log = logging.getLogger("llmc")
 
 
 @dataclass(frozen=True)
 class Trace:
     program: Program
-    positions: int  # rows in the position tables
+    positions: int  # the longest sequence that the program is right for
     parameters: int
 
 
 def trace(source: SourceNetwork, positions: int, preferred: int = 0) -> Trace:
-    """A program that is right for `positions` tokens, and for up to `preferred` where the model allows.
+    """Returns a program that is right for `positions` tokens, and for up to `preferred` where the model allows.
 
-    What depends on positions alone (rotary angles, say) is computed by the model's own code and kept as tables.
+    What depends on positions alone (rotary angles, say) is computed by the model's own code and kept as tables. They
+    get a LongRoPE switch only if `positions` is past it.
     """
     model = _SymbolicModel(source)
-    short = model.record(_SHORT)
-    model.layer_lists = layer_lists(short)
-    attempts: dict[int, Graph | None] = {}
-
-    def fails(tokens: int) -> bool:
-        if attempts:
-            model.record(_SHORT)  # some rotary embeddings remember a long input until they get a short one
-        try:
-            shorter, graph = model.record(tokens - 1), model.record(tokens)
-            steady = extends(graph, short, _SHORT) and extends(graph, shorter, tokens - 1)
-            attempts[tokens] = graph if steady else None
-        except UnsupportedError:
-            attempts[tokens] = None
-        return attempts[tokens] is None
-
-    wanted = max(positions, min(preferred, source.trained_positions or preferred), _SHORT + 1)
-    if fails(wanted):
-        wanted = _SHORT + bisect_left(range(_SHORT + 1, wanted), True, key=fails)
-    graph = attempts.get(wanted)
-    if graph is None:
+    short = model.record(SHORTEST)
+    model.layer_lists = layer_lists(short.graph)
+    wanted = max(positions, min(preferred, source.trained_positions or preferred), SHORTEST + 1)
+    longest = longest_extension(model.record, short, wanted)
+    if longest is None:
         raise Recorder(0, source.model_type, dispatch).refusal("computes something different for each length of input")
-    if wanted < positions:
+    if longest.tokens < positions:
+        longest = past_switch(model.record, longest, wanted) or longest
+    if longest.tokens < positions:
         raise UnsupportedError(
-            f"This model's position encoding ends, or it or the attention mask changes form, after {wanted} tokens, so "
-            f"a cache of {positions} cannot give its results. Use shapes with a cache of at most {wanted}c."
+            f"After {longest.tokens} tokens this model's position table ends, or its position encoding or attention "
+            f"mask changes form (as with dynamic NTK scaling or chunked attention), so a KV cache of {positions} "
+            f"cannot give its results. Use shapes with a cache of at most {longest.tokens}c."
         )
-    return Trace(Program.of(as_chain(graph)), wanted, sum(weight.size for weight in set(model.weights.values())))
+    source.drops_bfloat16 = longest.tokens in model.rounded_lengths
+    if source.drops_bfloat16:
+        log.warning(
+            "This model's code rounds its ALiBi bias to bfloat16, and llmc does not. Results differ from those of "
+            "transformers by that rounding, which grows with the position. `llmc verify` measures the difference."
+        )
+    parameters = sum(weight.size for weight in set(model.weights.values()))
+    return Trace(Program.of(as_chain(longest.graph)), longest.tokens, parameters)
 
 
 class _SymbolicModel:
@@ -74,6 +70,8 @@ class _SymbolicModel:
         self.model: Any = source.build("eager")
         self.weights = source.weights(self.model)
         self.layer_lists: set[str] = set()
+        self.rounded_lengths: set[int] = set()  # those at which the model's ALiBi bias has bfloat16's rounding
+        self._last_length = 0
         self._stored = list(_stored_tensors(self.model))
         self._derived: dict[Hashable, Any] = {}
         module: Any
@@ -81,7 +79,13 @@ class _SymbolicModel:
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids only to give advice
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
 
-    def record(self, tokens: int) -> Graph:
+    def record(self, tokens: int) -> Recorded:
+        if SHORTEST < tokens < self._last_length:
+            self._run(SHORTEST)  # dynamic NTK scaling remembers a long input until it gets a short one
+        self._last_length = tokens
+        return Recorded(self._run(tokens), tokens)
+
+    def _run(self, tokens: int) -> Graph:
         recorder = Recorder(tokens, self.source.model_type, dispatch, self._derived)
         # In inference mode, composite ops such as `linear` and `layer_norm` arrive whole.
         with torch.inference_mode(), quiet_transformers(), self.source.as_unsupported("trace"):
@@ -95,6 +99,8 @@ class _SymbolicModel:
             if not means(logits, Activation) or logits.shape[:-1] != (1, tokens) or logits.activation.axis != 1:
                 raise recorder.refusal("does not give one row of logits for each token")
             logits.check_usable()
+            if recorder.drops_bfloat16:
+                self.rounded_lengths.add(tokens)
             return Graph(recorder.shaped(logits, [2]))
 
     def _vocabulary(self) -> int:
@@ -103,7 +109,7 @@ class _SymbolicModel:
 
     @contextmanager
     def _scopes(self, recorder: Recorder) -> Iterator[None]:
-        """Keeps the recorder told which module and layer are running."""
+        """Tells the recorder which module and layer are running."""
         layers = count()
 
         def enter(path: str, is_layer: bool, *_: Any) -> None:

@@ -17,7 +17,7 @@ def fuse_activations(graph: Graph) -> Graph:
 
 
 def square_as_product(node: Node) -> Node | None:
-    """A general power is slow on a CPU, and an NPU may not have one."""
+    """Rewrites `x ** 2` as `x * x`: a general power is slow on a CPU, and an NPU may not have one."""
     if node.op == "pow" and scalar(node.inputs[1]) == 2:
         return node.beside("mul", node.inputs[0], node.inputs[0])
     return None

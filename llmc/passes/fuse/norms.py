@@ -11,7 +11,7 @@ _NEUTRAL = {"mul": 1.0, "div": 1.0, "add": 0.0, "sub": 0.0}
 
 
 def scalar(node: Node) -> float | None:
-    """The value of a one-element constant that the model's code supplied, so that no checkpoint is read."""
+    """Returns the value of a one-element constant from the model's code, else None. No checkpoint is read."""
     if node.op == "constant" and node.size == 1 and isinstance(node.weight, ArrayWeight):
         return float(node.weight.read())
     return None
@@ -46,7 +46,7 @@ def _either_order(node: Node, op: str) -> Iterator[tuple[Node, Node]]:
 
 
 def _averaged(node: Node) -> Node | None:
-    """What `node` is the last-axis mean of."""
+    """Returns x if `node` is the mean of x over its last axis, else None."""
     node = _bare(node)
     return node.inputs[0] if node.op == "mean" and node.attrs["axis"] == len(node.shape) - 1 else None
 

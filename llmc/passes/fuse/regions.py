@@ -1,4 +1,4 @@
-"""Replaces a region of the graph by what it is found to compute, whatever way it is written."""
+"""Finds single-input regions of a graph, and replaces those that a recognizer accepts."""
 
 from collections.abc import Callable, Iterator
 
@@ -42,7 +42,7 @@ def replace_regions(
 
 
 def _regions(end: Node, allowed: Callable[[Node], bool], order: dict[Node, int]) -> Iterator[tuple[Node, set[Node]]]:
-    """Each node that `end` depends on alone, nearest first, with the nodes in between."""
+    """Yields each node that all paths to `end` go through, nearest first, with the nodes in between."""
     frontier, inside = {end}, set()
     while frontier and allowed(latest := max(frontier, key=order.__getitem__)):
         if not all(allowed(item) for item in latest.inputs if item.is_table):

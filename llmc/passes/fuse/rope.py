@@ -1,4 +1,4 @@
-"""Recognizes rotary embeddings by what they do to a probe, and reads their tables off the result."""
+"""Recognizes RoPE by running each candidate region on a probe, and reads its cos and sin tables off the results."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llmc.compiler.interpreter import Batch, run_graph
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import position_switch
 from llmc.compiler.weights import ArrayWeight, Weight
 from llmc.passes.fuse.regions import Replacement, replace_regions
 
@@ -28,6 +29,9 @@ def _is_linear(node: Node) -> bool:
 def _recognize(region: Graph, tables: dict[str, Weight]) -> Replacement | None:
     if len(region.output.shape) > 2:
         return None
+    # A LongRoPE table is probed as one plain table, with the long rows after the short ones.
+    switch = position_switch(region)
+    region = region.rewrite(lambda node: node.with_attrs(switch=0) if node.op == "position" else None)
     heads = (1, *region.output.shape)[-2:]
     positions = min(node.weight.rows for node in region.find("position"))
     probe = torch.randn(heads, generator=torch.Generator().manual_seed(0))
@@ -57,9 +61,9 @@ def _recognize(region: Graph, tables: dict[str, Weight]) -> Replacement | None:
                 torch.allclose(responses(region, probe, start), responses(fused, probe, start), atol=1e-5)
                 for start in starts
             ):
-                return replacement
+                return partial(replacement, switch=switch)
     return None
 
 
-def _rope(end: Node, start: Node, heads: tuple[int, ...], weights: dict[str, Weight], interleaved: bool) -> Node:
-    return end.beside("rope", start.reshaped(heads), weights=weights, interleaved=interleaved).reshaped(end.shape)
+def _rope(end: Node, start: Node, heads: tuple[int, ...], weights: dict[str, Weight], **attrs: int) -> Node:
+    return end.beside("rope", start.reshaped(heads), weights=weights, **attrs).reshaped(end.shape)

@@ -131,8 +131,6 @@ def test_the_text_tower_of_a_model_that_is_no_causal_lm(tmp_path):
     [
         ("mixtral", "mixture of experts"),
         ("mamba", "state-space"),
-        ("bloom", "ALiBi"),
-        ("gpt_oss", "attention sinks"),
         ("roberta", "padding tokens"),
     ],
 )

@@ -173,7 +173,7 @@ def chunks(q):
 
 NO_ATTENTION = {
     "no mask": (lambda q, k, v, mask: attend(scores(q, k), v), "attend to later ones"),
-    "a weak mask": (lambda q, k, v, mask: attend(scores(q, k) - 20.0 * (distance(q) < 0), v), "adds a bias"),
+    "a weak mask": (lambda q, k, v, mask: attend(scores(q, k) - 20.0 * (distance(q) < 0), v), "attend to later ones"),
     "a weakened mask": (lambda q, k, v, mask: attend((scores(q, k) + mask) * 1e-38, v), "scales its attention"),
     "a mask that only zeroes": (lambda q, k, v, mask: attend(scores(q, k) * (distance(q) < 2) + mask, v), "softmax"),
     "a cap after the mask": (lambda q, k, v, mask: attend((scores(q, k) + mask).tanh(), v), "after masking"),
@@ -222,5 +222,118 @@ def test_attention_is_one_node_however_it_is_spelled(llama, monkeypatch, case):
 def test_what_only_looks_like_attention_is_refused(llama, monkeypatch, case):
     function, reason = NO_ATTENTION[case]
     use_attention(monkeypatch, function)
+    with pytest.raises(UnsupportedError, match=reason):
+        traced(llama)
+
+
+SLOPES = torch.tensor([0.7, 0.3, 0.11, 0.02])[:, None, None]
+SINKS = torch.tensor([2.0, -1.0, 0.5, 3.0])[:, None, None]
+
+
+def keys(q):
+    return torch.arange(q.shape[-2])
+
+
+def attend_with_sinks(logits, v, sinks=SINKS):
+    joined = torch.cat([logits, sinks.expand(*logits.shape[:-1], 1)], -1)
+    return (joined - joined.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ modeling_llama.repeat_kv(v, 2)
+
+
+def sinks_first(logits, v):
+    weights = torch.cat([SINKS.expand(*logits.shape[:-1], 1), logits], -1).softmax(-1)
+    return weights[..., 1:] @ modeling_llama.repeat_kv(v, 2)
+
+
+def gate(logits):
+    return (logits.logsumexp(-1, keepdim=True) - SINKS).sigmoid()
+
+
+def gate_after_transposing(logits, v):
+    return (attend(logits, v).transpose(1, 2) * gate(logits).transpose(1, 2)).transpose(1, 2)
+
+
+def grouped_with_alibi(q, k, v, mask):
+    return grouped(q, k, v, mask + SLOPES.view(2, 2, 1, 1) * keys(q))
+
+
+# name -> a function of the scores, the values, the mask and the queries
+ALIBI = {
+    "by key": lambda s, v, mask, q: attend(s + SLOPES * keys(q) + mask, v),
+    "from the last key": lambda s, v, mask, q: attend(s + mask + SLOPES * (keys(q) - q.shape[-2]), v),
+    "by absolute distance": lambda s, v, mask, q: attend(s - SLOPES * distance(q).abs() + mask, v),
+    "with an offset": lambda s, v, mask, q: attend(s + (SLOPES * keys(q) + 9.3) + mask, v),
+    "in two terms": lambda s, v, mask, q: attend(s + SLOPES * keys(q) - SLOPES * keys(q)[:, None] + mask, v),
+    "before the scale": lambda s, v, mask, q: attend((s + 4 * SLOPES * keys(q)) / 4 + mask, v),
+    "after a cap": lambda s, v, mask, q: attend(s.tanh() * 3 + SLOPES * keys(q) + mask, v),
+    "added to the mask": lambda s, v, mask, q: attend(s + (mask + SLOPES * keys(q)), v),
+    "in a real mask": lambda s, v, mask, q: attend(s + (-SLOPES * distance(q)).where(distance(q) >= 0, -torch.inf), v),
+    "only in a window": lambda s, v, mask, q: attend(
+        (s - SLOPES * distance(q).clamp(max=4)).where(distance(q) < 5, -1e9) + mask, v
+    ),
+}
+WITH_SINKS = {
+    "joined last": lambda s, v, mask, q: attend_with_sinks(s + mask, v),
+    "joined first": lambda s, v, mask, q: sinks_first(s + mask, v),
+    "a gate on the result": lambda s, v, mask, q: attend(x := s + mask, v) * gate(x),
+    "a gate after transposing": lambda s, v, mask, q: gate_after_transposing(s + mask, v),
+    "a gate on the weights": lambda s, v, mask, q: (gate(x := s + mask) * x.softmax(-1)) @ v.repeat_interleave(2, 1),
+    "softmax plus one": lambda s, v, mask, q: (
+        functional.pad(s + mask, (0, 1)).softmax(-1)[..., :-1] @ v.repeat_interleave(2, 1)
+    ),
+}
+BOTH = {"with ALiBi": lambda s, v, mask, q: attend_with_sinks(s - SLOPES * distance(q) + mask, v)}
+
+OTHER_BIASES = {
+    "a curve": (lambda s, v, mask, q: attend(s - SLOPES * distance(q).abs().sqrt() + mask, v), "other than ALiBi"),
+    "a clamp": (lambda s, v, mask, q: attend(s - SLOPES * distance(q).clamp(max=9) + mask, v), "at most 10c"),
+    "a slight curve": (lambda s, v, mask, q: attend(s + SLOPES * keys(q) ** 1.001 + mask, v), "other than ALiBi"),
+    "slopes by query": (lambda s, v, mask, q: attend(s + keys(q)[:, None] * keys(q) + mask, v), "other than ALiBi"),
+    "slopes by length": (lambda s, v, mask, q: attend(s + keys(q) / q.shape[-2] + mask, v), "for each length"),
+    "ALiBi under a cap": (lambda s, v, mask, q: attend((s + SLOPES * keys(q)).tanh() + mask, v), "caps"),
+    "a biased mask as booleans": (
+        lambda s, v, mask, q: attend(s.masked_fill((mask + keys(q)).bool(), -1e9), v),
+        "attention mask",
+    ),
+    "a row constant beside sinks": (
+        lambda s, v, mask, q: attend_with_sinks(s + SLOPES * keys(q) + mask, v),
+        "not zero at the query's own key",
+    ),
+    "sinks after a shift": (
+        lambda s, v, mask, q: attend_with_sinks(s + mask - (s + mask).amax(-1, keepdim=True), v),
+        "one sink for each head",
+    ),
+    "sinks by position": (lambda s, v, mask, q: attend_with_sinks(s + mask, v, keys(q)[:, None]), "one position to"),
+    "sinks by token": (lambda s, v, mask, q: attend_with_sinks(s + mask, v, q[..., :1]), "sinks from its activations"),
+    "a gate from other scores": (lambda s, v, mask, q: attend(s + mask, v) * gate(s * 2 + mask), "one sink for each"),
+    "a gate applied twice": (lambda s, v, mask, q: attend(x := s + mask, v) * gate(x) * gate(x), "one sink for each"),
+    "the wrong column dropped": (
+        lambda s, v, mask, q: functional.pad(s + mask, (0, 1)).softmax(-1)[..., 1:] @ q,
+        "rearranges",
+    ),
+}
+
+
+def use_scores(monkeypatch, function):
+    use_attention(monkeypatch, lambda q, k, v, mask: function(scores(q, k) / 4, v, mask, q))
+
+
+@pytest.mark.parametrize("case", ALIBI | WITH_SINKS | BOTH)
+def test_alibi_and_sinks_are_found_however_they_are_spelled(llama, monkeypatch, case):
+    use_scores(monkeypatch, (ALIBI | WITH_SINKS | BOTH)[case])
+    program = traced(llama).program
+    roles = {"slopes"} if case in ALIBI else {"sinks"} if case in WITH_SINKS else {"sinks", "slopes"}
+    assert [set(node.weights) for node in program.find("attention")] == [roles] * 2
+    assert_interpreted_as_transformers(llama, program)
+
+
+def test_alibi_follows_heads_that_are_grouped_by_broadcasting(llama, monkeypatch):
+    use_attention(monkeypatch, grouped_with_alibi)
+    assert_interpreted_as_transformers(llama)
+
+
+@pytest.mark.parametrize("case", OTHER_BIASES)
+def test_what_only_looks_like_alibi_or_sinks_is_refused(llama, monkeypatch, case):
+    function, reason = OTHER_BIASES[case]
+    use_scores(monkeypatch, function)
     with pytest.raises(UnsupportedError, match=reason):
         traced(llama)
