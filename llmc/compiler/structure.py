@@ -131,6 +131,12 @@ def position_switch(program: Program | Graph) -> int:
     return max((node.attrs.get("switch", 0) for node in program.find() if node.traits.position_tables), default=0)
 
 
+def table_positions(graph: Graph) -> int:
+    """Returns the longest sequence that the graph's position tables cover, or 0 if it has none."""
+    tables = [node.weights[role] for node in graph for role in node.traits.position_tables]
+    return min((table.rows for table in tables), default=0) - position_switch(graph)
+
+
 def crop_positions(positions: int) -> Rule:
     """Returns a rule that drops the table rows, LongRoPE switch and windows that only longer sequences would use.
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
+from llmc.compiler.structure import position_switch, table_positions
 from llmc.compiler.weights import ArrayWeight
 from llmc.passes.activations.measuring import Meter, measure
 from llmc.passes.activations.positions import LEAD
@@ -46,8 +47,7 @@ class ShrinkFirstToken(Pass):
         peaks = {node: _Peaks(*item) for node, item in figures.items() if item}
         gains = [sum(math.log2(item.factor(lead)) for item in peaks.values()) for lead in range(1, LEAD + 1)]
         lead = next(lead for lead, gain in enumerate(gains, 1) if gain >= 0.75 * max(gains))
-        tables = [table for node in program.graph if node.op in ("rope", "position") for table in node.weights.values()]
-        positions = max(self.positions, context.calibration.window, *(table.rows for table in tables))
+        positions = max(self.positions, context.calibration.window, table_positions(program.graph))
         return Program.of(_Shrinking(program.graph, peaks, lead, positions).result())
 
 
@@ -96,12 +96,14 @@ class _Shrinking:
         self._built: dict[Node, Node] = {}
         self._factors: dict[Node, float] = {}
         self._converted: dict[tuple[Node, float], Node] = {}
+        switch = position_switch(graph)
 
         @cache
         def table(first: float, later: float, rank: int) -> Node:
             values = torch.full((positions, *[1] * rank), float(later))
             values[:lead] = first
-            return Node("position", weights={"weight": ArrayWeight(values, "first_token")})
+            both_sides = ArrayWeight(torch.cat([values[:switch], values]), "first_token")
+            return Node("position", attrs={"switch": switch}, weights={"weight": both_sides})
 
         self._table = table
         self._wanted: dict[Node, float] = {}  # of the nodes whose factor a norm would undo on every path

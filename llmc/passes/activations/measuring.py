@@ -17,8 +17,8 @@ from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.pipeline import Context
-from llmc.compiler.structure import crop_positions
-from llmc.passes.activations.positions import LEAD, late_sequences, unseen_tables
+from llmc.compiler.structure import crop_positions, position_switch
+from llmc.passes.activations.positions import LEAD, across_switch, late_sequences, switch_sides, unseen_tables
 
 _KIND, _FILE = "activation-figures", "figures.json"
 _MID_TEXT_OPENINGS, _MOST_STARTS = 32, 256
@@ -42,22 +42,28 @@ def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[N
     """Returns each node's figures, from about `tokens` tokens of whole sequences and from many short openings.
 
     Where the model's position tables hold more than those reach, sequences at late positions are measured too.
+    With LongRoPE, all of it is measured on both sides of the switch.
     """
     calibration = context.calibration
     whole = calibration.limited(tokens)
-    unseen = unseen_tables(graph, whole.window)
+    sides = switch_sides(graph)
+    unseen = [unseen_tables(side, whole.window) for side in sides]
     # Other shapes lengthen the position tables, which changes the key only if the new rows are measured.
-    cropped = graph.rewrite(crop_positions(calibration.window))
+    cropped = [side.rewrite(crop_positions(calibration.window)).key for side in sides]
     code = package_identity("passes/activations", "compiler/ir")
-    key = digest(meter.title, meter.settings, tokens, cropped.key, [item.key for item in unseen], calibration.key, code)
+    unseen_keys = [[table.key for table in tables] for tables in unseen]
+    key = digest(
+        meter.title, meter.settings, tokens, cropped, position_switch(graph), unseen_keys, calibration.key, code
+    )
     if folder := context.cache.get(_KIND, key):
         figures = json.loads((folder / _FILE).read_text())
     else:
         early = [*whole.sequences, *_openings(graph, calibration)]
-        late, late_positions = late_sequences(unseen, calibration)
-        rows = [*(range(len(sequence)) for sequence in early), *late_positions]
+        late = [across_switch(early, position_switch(graph)), *(late_sequences(item, calibration) for item in unseen)]
+        sequences = [*early, *(sequence for texts, _ in late for sequence in texts)]
+        rows = [*(range(len(sequence)) for sequence in early), *(row for _, places in late for row in places)]
         positions = torch.tensor([position for row in rows for position in row])
-        replace(calibration, sequences=[*early, *late]).observe(graph, meter, meter.title, meter.needs_head, positions)
+        replace(calibration, sequences=sequences).observe(graph, meter, meter.title, meter.needs_head, positions)
         figures = [meter.figures(node) for node in graph]
         with context.cache.put(_KIND, key, meter.title) as folder:
             (folder / _FILE).write_text(json.dumps(figures))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import cycle, islice
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.weights import Weight
+from llmc.compiler.structure import crop_positions, position_switch
+from llmc.compiler.weights import Weight, slice_rows
 
 LEAD = 4  # the positions at which a model may still be making its huge values
 
@@ -26,6 +27,29 @@ _MOST_EXTREMES = 16
 def horizon(positions: int) -> int:
     """Returns how many positions rotary angles are extrapolated to, for a cache of `positions`."""
     return max(_SHORTEST_HORIZON, 1 << (positions - 1).bit_length())
+
+
+def switch_sides(graph: Graph) -> list[Graph]:
+    """Returns the graph with its short and with its long LongRoPE tables, or only the graph if it has no switch."""
+    if not (switch := position_switch(graph)):
+        return [graph]
+    long_rows = cache(lambda table: slice_rows(table, switch, table.rows))
+
+    def past_switch(node: Node) -> Node | None:
+        tables = {role: long_rows(node.weights[role]) for role in node.traits.position_tables}
+        return node.with_attrs(switch=0).with_weights(**tables) if tables else None
+
+    return [graph.rewrite(crop_positions(switch)), graph.rewrite(past_switch)]
+
+
+def across_switch(sequences: Sequence[Sequence[int]], switch: int) -> tuple[list[list[int]], list[list[int]]]:
+    """Returns each sequence as it runs on the other side of a LongRoPE switch, and a position for each token.
+
+    A long sequence is cut at the switch. A short one has its last token moved past it, so all read the long tables.
+    """
+    texts = [list(sequence[:switch]) for sequence in sequences if switch]
+    last = [switch if len(sequence) <= switch else switch - 1 for sequence in sequences]
+    return texts, [[*range(len(text) - 1), end] for text, end in zip(texts, last, strict=False)]
 
 
 def unseen_tables(graph: Graph, seen: int) -> list[Weight]:
@@ -95,7 +119,10 @@ class AttentionInputs:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.horizon = horizon(max((node.weights["cos"].rows for node in graph.find("rope")), default=1))
+        switch = position_switch(graph)
+        self.horizon = horizon(max((node.weights["cos"].rows - switch for node in graph.find("rope")), default=1))
+        # The first row of each part of the tables, and how many positions that part serves.
+        self._parts = [(0, switch), (switch, self.horizon)] if switch else [(0, self.horizon)]
         self._turning = {node: _turning_nodes(node) for node in graph.find("attention")}
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         for attention, turning in self._turning.items():
@@ -114,14 +141,23 @@ class AttentionInputs:
         values = {node: queue.popleft() for node, queue in self._waiting[attention].items()}
         operands, turning = attention.inputs[:2], self._turning[attention]
         found = [[values[node] for node in operands]]
-        if turning:
-            spread = torch.cat([torch.linspace(0, self.horizon - 1, length) for length in batch.lengths])
+        for first_row, positions in self._parts if turning else ():
+            spread = torch.cat([torch.linspace(0, positions - 1, length) for length in batch.lengths])
             ropes = [node for node in turning if node.op == "rope"]
-            tables = {table: rows for node in ropes for table, rows in _tables_at(node, spread, batch).items()}
-            far = Batch(batch.lengths, tables, batch.device, positions=torch.arange(len(spread)))
+            tables = {
+                table: rows for node in ropes for table, rows in _tables_at(node, first_row, spread, batch).items()
+            }
+            far = _RowPerToken(batch.lengths, tables, batch.device)
             known = {node: value for node, value in values.items() if node not in turning}
             found.append(evaluate(operands, known, far, observe))
         return found
+
+
+class _RowPerToken(Batch):
+    """A batch whose `held` tables have one row for each of its tokens."""
+
+    def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
+        return self.held[weight]
 
 
 def _turning_nodes(attention: Node) -> set[Node]:
@@ -138,8 +174,8 @@ class _Projections:
         return isinstance(node, Node) and node.op in ("linear", "attention")
 
 
-def _tables_at(rope: Node, positions: Tensor, batch: Batch) -> Mapping[Weight, Tensor]:
+def _tables_at(rope: Node, first_row: int, positions: Tensor, batch: Batch) -> Mapping[Weight, Tensor]:
     cos, sin = rope.weights["cos"], rope.weights["sin"]
-    step = torch.complex(cos.read_rows(1, 2), sin.read_rows(1, 2))
+    step = torch.complex(*(table.read_rows(first_row + 1, first_row + 2) for table in (cos, sin)))
     angles = (positions.round().double()[:, None] * step.angle()).remainder(2 * math.pi).float()
     return {cos: (step.abs() * angles.cos()).to(batch.device), sin: (step.abs() * angles.sin()).to(batch.device)}

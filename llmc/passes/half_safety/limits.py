@@ -1,4 +1,4 @@
-"""How much of float16's range, which ends at 65,504, a measured value may take. The rest is for text not yet seen."""
+"""Limits on measured values. They stay below float16's largest, 65,504, to leave headroom for other text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from llmc.compiler.ir import Node
 from llmc.errors import UnsupportedError
 
 LARGEST_VALUE = 2.0**14
-LARGEST_FIXED_VALUE = 2.0**15  # of one that no factor can pass through
+LARGEST_FIXED_VALUE = 2.0**15  # of a value that cannot be rescaled
 LARGEST_NORM_INPUT = 2.0**6  # it is squared
 LARGEST_SCORE = 2.0**13  # an additive mask must still hide it
 SMALLEST_NORMAL = 2.0**-14
@@ -16,7 +16,7 @@ SMALLEST_MEAN_SQUARE = 2.0**-16  # still has 8 bits
 
 
 def factor_within(peak: float, limit: float) -> float:
-    """The largest power of two that keeps `peak` inside `limit`."""
+    """Returns the largest power of two that keeps `peak` inside `limit`."""
     return 2.0 ** math.floor(math.log2(limit / peak)) if peak else 1.0
 
 

@@ -1,4 +1,4 @@
-"""What float16 would have to hold, node by node."""
+"""Measures the values of each node that could overflow, underflow or lose precision in float16."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.ir.ops.attention import attention_scores, visible
+from llmc.compiler.ir.ops.attention import attention_scores, attention_weights
 from llmc.passes.activations.measuring import Meter
 
 NORMS = ("rms_norm", "layer_norm")
@@ -28,7 +28,8 @@ class Figures:
     # Of a norm: the largest value that it squares, and the least mean of those squares.
     squared_peak: float = 0.0
     least_mean_square: float = math.inf
-    # Of an attention node: the largest score, masked ones included, and the mean share that rounding moves.
+    # Of an attention node: the largest score, masked ones included, and the mean share of the attention
+    # weights that rounding to float16 moves to other keys.
     score: float = 0.0
     shift: float = 0.0
 
@@ -67,25 +68,30 @@ class HalfMeter(Meter):
     def _attention(self, node: Node, batch: Batch) -> None:
         seen, uncapped = self._figures[node], node.with_attrs(softcap=0.0)
         values = {item: self._waiting[node, item].popleft() for item in set(node.inputs[:2])}
+        per_head = {role: batch.read(weight) for role, weight in node.weights.items()}
         for queries, keys in zip(*(values[item].split(list(batch.lengths)) for item in node.inputs[:2]), strict=True):
-            for query, key in zip(queries.chunk(keys.shape[1], 1), keys.split(1, 1), strict=True):
+            for group, (query, key) in enumerate(zip(queries.chunk(keys.shape[1], 1), keys.split(1, 1), strict=True)):
                 peak = float(attention_scores(uncapped, query, key).abs().max())
                 seen.score = max(seen.score, peak)
                 if peak > _EXACT_ENOUGH_SCORE:
-                    self._moved[node] += _moved_by_rounding(node, query, key) / node.shape[0]
+                    weights = {role: heads.chunk(keys.shape[1])[group] for role, heads in per_head.items()}
+                    self._moved[node] += _moved_by_rounding(node, query, key, weights) / node.shape[0]
         self._tokens[node] += sum(batch.lengths)
         seen.shift = self._moved[node] / self._tokens[node]
 
 
-def _moved_by_rounding(node: Node, query: Tensor, key: Tensor) -> float:
-    """Summed over tokens and heads."""
-    hidden = ~visible(len(query), node.attrs["window"], query.device)
+def _moved_by_rounding(node: Node, query: Tensor, key: Tensor, weights: dict[str, Tensor]) -> float:
+    """Returns the attention weight that float16's rounding moves, summed over tokens and heads.
+
+    `weights` are the sinks and ALiBi slopes of these heads.
+    """
     both = attention_scores(node, query, key), _rounded(attention_scores(node, _rounded(query), _rounded(key)))
-    exact, rounded = (scores.masked_fill(hidden, -math.inf).softmax(-1) for scores in both)
-    return float((exact - rounded).abs().sum()) / 2
+    exact, rounded = (attention_weights(scores, node.attrs["window"], **weights) for scores in both)
+    change = exact - rounded  # what a row's sum loses goes to its sink
+    return float(change.abs().sum() + change.sum(-1).abs().sum()) / 2
 
 
 def _rounded(x: Tensor) -> Tensor:
-    """To float16's 11 bits, at any size."""
+    """Returns `x` rounded to float16's 11-bit mantissa, with no limit on the exponent."""
     mantissa, exponent = torch.frexp(x)
     return torch.ldexp(mantissa.half().float(), exponent)

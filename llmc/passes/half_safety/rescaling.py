@@ -14,7 +14,7 @@ from llmc.passes.half_safety import limits
 from llmc.passes.half_safety.limits import factor_within, refusal
 from llmc.passes.half_safety.meter import NORMS, Figures
 
-# One factor on every input is that factor on the result.
+# Scaling every input of these ops by one factor scales the result by it.
 _PROPORTIONAL = {
     *("linear", "rope", "reshape", "transpose", "slice", "concat", "mean"),
     *("add", "sub", "maximum", "minimum", "neg", "abs", "relu"),
@@ -22,7 +22,7 @@ _PROPORTIONAL = {
 
 
 class Rescaling:
-    """A factor falls below 1 just before a value would grow too large, and lasts until a norm undoes it."""
+    """Scales values down just before they would overflow. Later ops carry the factor until a norm cancels it."""
 
     def __init__(self, graph: Graph, figures: Mapping[Node, Figures]) -> None:
         self.factors: dict[Node, float] = {}
@@ -64,7 +64,7 @@ class Rescaling:
         return built, 1.0
 
     def _norm(self, node: Node, room: float) -> Node:
-        """Its squares must not overflow for the largest token, nor vanish for the smallest."""
+        """Returns the norm with its input scaled so that the squares neither overflow nor underflow, for any token."""
         (source,), seen, eps = node.inputs, self._figures[node], node.attrs["eps"]
         node = _with_weights_times(node, room, "weight", "bias")
         most = min(
@@ -132,7 +132,7 @@ def _with_weights_times(node: Node, factor: float, *roles: str) -> Node:
 
 
 def _self_scaling_norm(norm: Node, x: Node, root_eps: float) -> Node:
-    """For tokens too far apart in size to share a factor: each is first divided by its own mean magnitude.
+    """Returns a norm that first divides each token by its mean magnitude, for when no one factor suits all tokens.
 
     No value exceeds the width times that mean, so no square can overflow, whatever the text.
     """

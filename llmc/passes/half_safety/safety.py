@@ -1,4 +1,4 @@
-"""The pass: measure, refuse what cannot be helped, and rescale the rest."""
+"""The `half_safety` pass: it measures each value, rescales those that float16 cannot hold, or refuses the model."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
+from llmc.compiler.structure import table_positions
 from llmc.passes.activations.measuring import measure
 from llmc.passes.half_safety.key_bias import centre_key_biases
 from llmc.passes.half_safety.limits import LARGEST_SCORE, refusal
@@ -61,8 +62,7 @@ class HalfSafety(Pass):
         return Program.of(rescaling.result)
 
     def _random_tokens(self, graph: Graph, context: Context) -> Calibration:
-        tables = [table for node in graph if node.op in ("rope", "position") for table in node.weights.values()]
-        window = min([_RANDOM_WINDOW, *(table.rows for table in tables)])
+        window = min(_RANDOM_WINDOW, table_positions(graph) or _RANDOM_WINDOW)
         vocabulary, generator = range(graph.find("embedding")[0].weight.rows), random.Random(0)
         sequences = [generator.choices(vocabulary, k=window) for _ in range(max(1, self.tokens // window))]
         return Calibration(sequences, context.cache, context.progress)
