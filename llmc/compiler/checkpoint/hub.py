@@ -56,7 +56,7 @@ class Snapshot:
         return sum(self.sizes.get(name, 0) for name in layout.files if not (self.folder / name).exists())
 
     def remote_tensors(self, layout: Layout) -> dict[str, StoredTensor]:
-        """The tensors as they will be once downloaded, or none if the headers cannot be had by themselves."""
+        """Return the tensors as they will be once downloaded, or none if their headers cannot be fetched."""
         if not all(name.endswith(".safetensors") for name in layout.files):
             return {}
         try:
@@ -89,7 +89,11 @@ class Snapshot:
         return parse_header(head[8 : 8 + length], length, path, self.sizes[name])
 
     def _first_bytes(self, name: str, count: int) -> bytes:
-        """Streamed, because a mirror may ignore the range and send the whole file."""
+        """Return a remote file's first `count` bytes.
+
+        A mirror may ignore the range and send the whole file. This stops reading it, whereas the hub client's
+        `parse_safetensors_file_metadata` would hold all of it in memory.
+        """
         url = hf.hf_hub_url(self.repo, name, revision=self.commit)
         headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
         data = bytearray()

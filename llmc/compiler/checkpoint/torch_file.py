@@ -1,7 +1,9 @@
 """Finds the tensors in a `torch.save` file, in the zip format or the one before PyTorch 1.6.
 
-`torch.load` either maps the file or reads all of it. Here the pickle is read with stand-ins for the few functions
-that rebuild tensors, so nothing in it runs and no weight is loaded.
+The pickle is read with stand-ins for the few functions that rebuild tensors, so nothing in it runs and no weight is
+loaded. `torch.load` on the meta device cannot do this job (as of torch 2.13). For the old format it reads every
+storage and gives no offsets. For the zip format it computes them, wrongly if another tool has rewritten the archive,
+and it crashes on a big-endian file.
 """
 
 from __future__ import annotations
