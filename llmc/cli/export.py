@@ -84,7 +84,7 @@ def _join_shapes(args: list[str]) -> list[str]:
     "--dataset",
     "calibration",
     metavar="FILE|NAME",
-    help="A .txt, .jsonl or .json file, a shipped set's name, or none. [default: general]",
+    help="A text, JSON, CSV or Parquet file, a folder of them, a shipped set, or none. [default: general]",
 )
 @click.option("--calibration-tokens", metavar="N", help="Tokens to calibrate on, in all.")
 @click.option("--calibration-window", metavar="N", help="Tokens in each calibration sequence.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from llmc.errors import InputError
-from llmc.inputs.calibration_text import check_calibration, load_calibration
+from llmc.inputs.calibration_text import check_calibration, load_calibration, sample_calibration
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.text import Tokenizer
 
@@ -43,10 +43,13 @@ def calibration_sequences(
     tokenizer = Tokenizer(text_folder)
     tokens = options.calibration_tokens or DEFAULT_TOKENS
     window = min(options.calibration_window or DEFAULT_WINDOW, positions)
-    sequences = load_calibration(
+    sample = sample_calibration(
         options.calibration, tokenizer, preformatter=options.preformatter, tokens=tokens, window=window
     )
-    if (count := sum(map(len, sequences))) < _TOO_FEW_TOKENS:
+    sequences, count = sample.sequences, sum(map(len, sample.sequences))
+    if not sample.is_whole_text and tokens < _TOO_FEW_TOKENS:
+        log.warning("--calibration-tokens is only %d. For the best accuracy use about %d.", tokens, DEFAULT_TOKENS)
+    elif sample.is_whole_text and count < _TOO_FEW_TOKENS:
         # So little text would fit the weights to itself, and leave the ranges of activations unseen.
         missing = min(tokens, 2 * _TOO_FEW_TOKENS) - count
         extra = missing >= 2 and options.calibration != _SHIPPED_SET

@@ -58,7 +58,8 @@ def _resolved_recipe(
     """The options that shape the artifacts. A file stands as its name and hash, never as its path."""
 
     def file(path: str | Path) -> Any:
-        return {"name": Path(path).name, "sha256": file_digest(Path(path))} if Path(path).is_file() else str(path)
+        name = Path(path).name
+        return {"name": name, "sha256": file_digest(Path(path))} if Path(path).is_file() else name
 
     matrices = [node.weight for node in compiled.quantized.find("linear") if node.layer is not None]
     grids = [item.grid for item in matrices if isinstance(item, QuantizedWeight)]

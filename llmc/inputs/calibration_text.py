@@ -1,11 +1,13 @@
 """Turns a calibration file into sequences of token ids."""
 
 import logging
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from llmc.errors import Error, InputError
-from llmc.inputs.calibration_files import find_calibration, from_word_start, read_records
+from llmc.inputs.calibration_files import Reading, from_word_start, read_records
 from llmc.inputs.calibration_records import Chat, Prompt, Record, Text
 from llmc.inputs.preformatter import Preformatter, load_preformatter
 from llmc.inputs.sampling import spread_groups
@@ -16,6 +18,7 @@ log = logging.getLogger("llmc")
 _CHARS_PER_TOKEN = 16
 # A tokenizer's working memory is over a hundred times its input.
 _CHARS_PER_CALL = 100_000
+_MOST_WARNINGS = 8
 
 
 class Tokenizer(Protocol):
@@ -27,49 +30,75 @@ class Tokenizer(Protocol):
     def encode_chat(self, messages: list[dict[str, str]], generation_prompt: bool = True) -> list[int]: ...
 
 
+@dataclass(frozen=True)
+class Sample:
+    sequences: list[list[int]]
+    is_whole_text: bool
+    """False if the limit on tokens left some of the text out."""
+
+
 def check_calibration(source: str, preformatter: Path | None) -> None:
-    """Raises InputError now for a file that `load_calibration` would refuse later. Needs no tokenizer."""
+    """Raise InputError now for a file that `load_calibration` would refuse later. Needs no tokenizer."""
     if preformatter:
         load_preformatter(preformatter)
-    read_records(find_calibration(source), preformatted=bool(preformatter), chars=1 << 19, excerpt_chars=1 << 13)
+    read_records(source, Reading(bool(preformatter), chars=1 << 19, excerpt_chars=1 << 13, quick=True))
 
 
 def load_calibration(
     source: str, tokenizer: Tokenizer, *, preformatter: Path | None, tokens: int, window: int
 ) -> list[list[int]]:
-    """Sequences of at most `window` ids and at most `tokens` in all, from a file or a shipped set.
+    """Return sequences of at most `window` ids and at most `tokens` in all, from a file, a folder or a shipped set.
 
     They are ordered so that any prefix of the list is itself an even sample of the file.
     """
+    return sample_calibration(source, tokenizer, preformatter=preformatter, tokens=tokens, window=window).sequences
+
+
+def sample_calibration(
+    source: str, tokenizer: Tokenizer, *, preformatter: Path | None, tokens: int, window: int
+) -> Sample:
+    """Return what `load_calibration` does, and whether that is all of the text."""
     window = min(window, tokens)
     if window < 2:
         raise InputError("Calibration needs a window, and a total, of at least 2 tokens.")
     template = load_preformatter(preformatter) if preformatter else None
-    path = find_calibration(source)
-    chars, excerpt_chars = _CHARS_PER_TOKEN * tokens, _CHARS_PER_TOKEN * window
-    records = read_records(path, preformatted=bool(template), chars=chars, excerpt_chars=excerpt_chars)
-    if template and not any(isinstance(record, Prompt) for record in records):
+    reading = Reading(bool(template), _CHARS_PER_TOKEN * tokens, _CHARS_PER_TOKEN * window)
+    found = read_records(source, reading)
+    if template and not any(isinstance(record, Prompt) for record in found):
         log.warning("%s holds no prompts, so the preformatter %s is not used.", source, preformatter)
-    if path.suffix.lower() == ".txt":
-        log.info("Reading %s as %s.", source, "running text" if isinstance(records[0], Text) else "a prompt a line")
-    records = _thinned(records, chars, excerpt_chars)
+    _show(reading.warnings)
+    if ".txt" in Path(source.lower()).suffixes:
+        log.info("Reading %s as %s.", source, "running text" if isinstance(found[0], Text) else "a prompt a line")
+    records = _thinned(found, reading.chars, reading.excerpt_chars)
 
     encoder = _Encoder(tokenizer, template, window)
     full_windows, leftover = encoder.pack([record for record in records if isinstance(record, Text)])
     prompts = [ids for record in records if isinstance(record, Prompt) for ids in encoder.cut(encoder.prompt(record))]
     chats = [ids for record in records if isinstance(record, Chat) for ids in encoder.cut(encoder.chat(record))]
+    offered = spread_groups([full_windows, prompts, chats]) + leftover
     chosen = []
-    for ids in spread_groups([full_windows, prompts, chats]) + leftover:
+    for ids in offered:
         if len(ids) <= tokens:
             chosen.append(ids)
             tokens -= len(ids)
     if not chosen:
-        raise InputError(f"{path}: the model's tokenizer finds no tokens in it. Use another calibration file.")
-    return chosen
+        raise InputError(f"{source}: the model's tokenizer finds no tokens in it. Use another calibration file.")
+    return Sample(chosen, is_whole_text=records is found and len(chosen) == len(offered))
+
+
+def _show(warnings: list[str]) -> None:
+    distinct = list(dict.fromkeys(warnings))
+    # The last is the one about keys, which speaks for all the files of a folder.
+    hidden = distinct[_MOST_WARNINGS:-1]
+    for warning in distinct[:_MOST_WARNINGS] + distinct[_MOST_WARNINGS:][-1:]:
+        log.warning("%s", warning)
+    if hidden:
+        log.warning("There are %d more warnings about calibration files. --verbose shows them.", len(hidden))
+        log.debug("%s", "\n".join(hidden))
 
 
 def _thinned(records: list[Record], chars: int, excerpt_chars: int) -> list[Record]:
-    """An even sample of about `chars` characters, in file order, so that a large file is never tokenized whole."""
+    """Return an even sample of about `chars` characters, in file order, so that little more is tokenized."""
     if sum(record.chars for record in records) <= chars:
         return records
     pieces = [piece for record in records for piece in _pieces(record, excerpt_chars)]
@@ -103,7 +132,7 @@ class _Encoder:
         self._room = window - len(self._start)
 
     def pack(self, texts: list[Text]) -> tuple[list[list[int]], list[list[int]]]:
-        """The full windows that the texts fill, and the part of one that is left over, if any."""
+        """Return the full windows that the texts fill, and the part of one that is left over, if any."""
         separator = self._encode("\n\n")
         windows: list[list[int]] = []
         pending: list[int] = []
@@ -126,20 +155,28 @@ class _Encoder:
         if self._preformatter:
             return self._plain(self._preformatter.wrap(prompt))
         if not self._tokenizer.has_chat_template:
-            return self._plain(f"{prompt.request}\n{prompt.reply}".rstrip())
-        reply = (("assistant", prompt.reply),) if prompt.reply else ()
-        return self.chat(Chat(prompt.where, (("user", prompt.request), *reply)))
+            return self._plain(f"{prompt.system}\n\n{prompt.request}\n{prompt.reply}".strip())
+        turns = (("system", prompt.system), ("user", prompt.request), ("assistant", prompt.reply))
+        return self.chat(Chat(prompt.where, tuple((role, content) for role, content in turns if content)))
 
     def chat(self, chat: Chat) -> list[int]:
         if not self._tokenizer.has_chat_template:
             return self._plain("\n\n".join(f"{role.capitalize()}: {content}" for role, content in chat.turns))
+        with suppress(Error):
+            ids = self._templated(chat.turns)
+            if not self._leaves_out_a_role(chat.turns, ids):
+                return ids
         try:
-            return self._templated(chat.turns)
+            return self._templated(_user_and_assistant_only(chat.turns))
         except Error as refusal:
-            try:
-                return self._templated(_user_and_assistant_only(chat.turns))
-            except Error:
-                raise InputError(f"{chat.where}: {refusal}") from None
+            raise InputError(f"{chat.where}: {refusal}") from None
+
+    def _leaves_out_a_role(self, turns: tuple[tuple[str, str], ...], ids: list[int]) -> bool:
+        """Return whether the template passes over a role that it does not know, as many do without an error."""
+        for other in {role for role, content in turns if content} - {"user", "assistant"}:
+            if self._templated(tuple((role, f"{text}!" if role == other else text) for role, text in turns)) == ids:
+                return True
+        return False
 
     def _templated(self, turns: tuple[tuple[str, str], ...]) -> list[int]:
         messages = [{"role": role, "content": content} for role, content in turns]
@@ -164,7 +201,7 @@ class _Encoder:
 
 
 def _user_and_assistant_only(turns: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-    """For templates that refuse system or tool turns, or two turns running from one side."""
+    """Merge turns for a template that takes no system or tool turns, or no two running from one side."""
     merged: list[tuple[str, str]] = []
     for role, content in turns:
         side = "assistant" if role == "assistant" else "user"

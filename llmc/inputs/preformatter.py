@@ -1,7 +1,7 @@
 """Preformatters: JSON files that wrap each calibration prompt in a model's own markup."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmc.errors import InputError
@@ -18,7 +18,9 @@ class Preformatter:
     with_input: str | None
 
     def wrap(self, prompt: Prompt) -> str:
-        """The prompt inside the template, then its reply. Braces in either stay as they are."""
+        """Return the prompt inside the template, then its reply. Braces in either stay as they are."""
+        if prompt.system:
+            prompt = replace(prompt, instruction=f"{prompt.system}\n\n{prompt.instruction}")
         if not (prompt.input and self.with_input):
             return self.without_input.replace("{instruction}", prompt.request) + prompt.reply
         values = {"{instruction}": prompt.instruction, "{input}": prompt.input}

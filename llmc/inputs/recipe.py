@@ -9,6 +9,7 @@ from typing import Any
 
 from llmc.errors import InputError
 from llmc.inputs import values
+from llmc.inputs.calibration_sources import shipped_sets
 from llmc.inputs.yamlfile import YamlFile
 from llmc.shipped_files import shipped_folder
 
@@ -89,7 +90,8 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
     if key == "model":
         is_path = value.startswith(".") or _exists(_beside(value, folder))
     elif key == "calibration":
-        is_path = "." in value or "/" in value or (values.word(value) != "none" and _is_file(_beside(value, folder)))
+        is_name = values.word(value) in ("none", *shipped_sets())
+        is_path = "." in value or "/" in value or (not is_name and _exists(_beside(value, folder)))
     else:
         is_path = False
     return str(_beside(value, folder)) if is_path else value
@@ -125,5 +127,5 @@ def _beside(text: str, folder: Path) -> Path:
     return path if _exists(path) else folder / values.location(text.replace("\\", "/"))
 
 
-# Unlike Path's methods, these are false for a name that is too long or cannot be read.
-_exists, _is_file = os.path.exists, os.path.isfile
+# Unlike Path.exists, this is false for a name that is too long or cannot be read.
+_exists = os.path.exists

@@ -1,68 +1,90 @@
-"""Even, repeatable sampling: of a list, and of a text file that is too large to read."""
+"""Even, repeatable sampling: of a list, of a stream, and of a text file that is too large to read."""
 
-import codecs
+import heapq
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO, TypeVar
 
 from llmc.errors import InputError
-from llmc.inputs.textfile import detect_encoding
+from llmc.inputs.textfile import SAVE_AS_TEXT
 
 T = TypeVar("T")
 
 _GOLDEN_RATIO = 0.6180339887498949
 
 
-def spread(items: Sequence[T]) -> list[T]:
-    """The items reordered so that every prefix is spread over the whole sequence.
+def rank(index: int) -> float:
+    """Return a number in [0, 1) such that the indices below any threshold are evenly spread.
 
     Golden-ratio steps, unlike a fixed stride, do not fall in step with a file whose kinds of text take turns.
     """
-    return [items[index] for index in sorted(range(len(items)), key=lambda index: index * _GOLDEN_RATIO % 1)]
+    return index * _GOLDEN_RATIO % 1
+
+
+def spread(items: Sequence[T]) -> list[T]:
+    """Return the items reordered so that every prefix is spread over the whole sequence."""
+    return [items[index] for index in sorted(range(len(items)), key=rank)]
 
 
 def spread_groups(groups: Iterable[Sequence[T]]) -> list[T]:
-    """One item of every group first, then the rest, so that every prefix keeps the groups' proportions."""
-    ranked = [(rank / len(group), item) for group in groups for rank, item in enumerate(spread(group))]
+    """Return one item of every group first, then the rest, so that every prefix keeps the groups' proportions."""
+    ranked = [(place / len(group), item) for group in groups for place, item in enumerate(spread(group))]
     return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def read_at_even_places(path: Path, places: int, chars: int) -> Iterator[tuple[int, str]]:
-    """Up to `chars` characters from each of `places` byte offsets, with the offset."""
-    for offset, _, stream in _even_places(path, places):
+def even_sample(items: Iterable[T], size: Callable[[T], int], budget: int) -> list[T]:
+    """Return evenly spread items whose sizes add up to about `budget`, in order, holding no more than that."""
+    kept: list[tuple[float, int, int, T]] = []
+    total, threshold = 0, 1.0
+    for index, item in enumerate(items):
+        if rank(index) >= threshold:
+            continue
+        heapq.heappush(kept, (-rank(index), index, item_size := size(item), item))
+        total += item_size
+        while total - kept[0][2] > budget:
+            negated_rank, _, dropped_size, _ = heapq.heappop(kept)
+            total, threshold = total - dropped_size, -negated_rank
+    return [item for *_, item in sorted(kept, key=lambda entry: entry[1])]
+
+
+def read_at_even_places(path: Path, encoding: str, places: int, chars: int) -> Iterator[tuple[int, str]]:
+    """Yield up to `chars` characters from each of `places` byte offsets, with the offset."""
+    for offset, _, stream in _even_places(path, encoding, places):
         yield offset, _checked(stream.read(chars), path, offset)
 
 
-def lines_at_even_places(path: Path, places: int, chars: int, longest: int) -> Iterator[tuple[int, str]]:
-    """Whole lines, about `chars` characters of them, from each of `places` byte offsets, with the offset.
+def lines_at_even_places(path: Path, encoding: str, places: int, chars: int, longest: int) -> Iterator[tuple[int, str]]:
+    """Yield whole lines, about `chars` characters of them, from each of `places` byte offsets, with the offset.
 
-    Lines over `longest` characters are passed over, and no place reads much more than that.
+    A line of `longest` characters or more is cut there, and no place reads much more than that.
     """
-    for offset, next_offset, stream in _even_places(path, places):
+    for offset, next_offset, stream in _even_places(path, encoding, places):
         passed = 0
         if offset:
             # Stopping at the next place keeps the two from finding the same line.
             rest_of_line = stream.readline(min(longest, next_offset - offset))
+            if len(rest_of_line) == longest:
+                yield offset, rest_of_line
             if not rest_of_line.endswith("\n"):
                 continue
             passed = len(rest_of_line)
         end = min(passed + chars, next_offset - offset + 1)
-        while passed < end and 0 < len(line := stream.readline(longest)) < longest:
-            passed += len(line)
+        while passed < end and (line := stream.readline(longest)):
+            passed = passed + len(line) if len(line) < longest else end
             yield offset, _checked(line, path, offset)
 
 
-def _even_places(path: Path, places: int) -> Iterator[tuple[int, int, TextIO]]:
+def _even_places(path: Path, encoding: str, places: int) -> Iterator[tuple[int, int, TextIO]]:
+    """Yield each place's offset, the next one's, and a stream that starts there. For UTF-8 and code pages."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        encoding, mark_length = detect_encoding(file.read(4096))
         for place in range(places):
-            # Multiples of four suit UTF-16 and UTF-32.
             offset, next_offset = (size * index // places // 4 * 4 for index in (place, place + 1))
-            start = file.seek(max(offset, mark_length))
-            file.seek(start + _bytes_before_character(file.read(8), encoding))
-            # textfile's error handler, which turns bad bytes into NULs.
+            file.seek(offset)
+            ahead = file.read(3)
+            # An offset may fall inside a UTF-8 character, whose later bytes are 0x80 to 0xBF.
+            file.seek(offset + len(ahead) - len(ahead.lstrip(bytes(range(0x80, 0xC0)))))
             stream = io.TextIOWrapper(file, encoding, errors="llmc.nul")
             try:
                 yield offset, next_offset, stream
@@ -70,18 +92,7 @@ def _even_places(path: Path, places: int) -> Iterator[tuple[int, int, TextIO]]:
                 stream.detach()
 
 
-def _bytes_before_character(data: bytes, encoding: str) -> int:
-    """How many bytes at the start of `data` are the end of an earlier character."""
-    for skipped in range(0, 4, 2 if encoding.startswith("utf-16") else 1):
-        try:
-            codecs.getincrementaldecoder(encoding)().decode(data[skipped:])
-        except UnicodeDecodeError:
-            continue
-        return skipped
-    return 0
-
-
 def _checked(text: str, path: Path, offset: int) -> str:
     if "\0" in text:
-        raise InputError(f"{path}, after byte {offset}: this is not text. Save the file as plain text in UTF-8.")
+        raise InputError(f"{path}, after byte {offset}: this is not text. {SAVE_AS_TEXT}")
     return text

@@ -1,80 +1,99 @@
-"""Reads text files as editors save them: any Unicode encoding, with any line ends."""
+"""Reads text files as editors save them: in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
 
 from __future__ import annotations
 
 import codecs
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import IO
 
 from llmc.errors import InputError
 from llmc.units import format_size
 
-_SAMPLE_BYTES = 4096
-_BLOCK_BYTES = 1 << 16
+log = logging.getLogger("llmc")
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+SAVE_AS_TEXT = "Save the file as plain text in UTF-8."
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_HEAD_BYTES = 4_000_000
+
+# Bytes that do not decode become NULs, so that one check finds them and binary data alike.
+codecs.register_error("llmc.nul", lambda error: ("\0", error.end))
 
 
-def detect_encoding(head: bytes) -> tuple[str, int]:
-    """The encoding of a file that starts with `head`, and the length of its byte-order marks."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            length = len(mark)
-            while head.startswith(mark, length):
-                length += len(mark)
-            return encoding, length
-    if b"\0" not in head:
-        return "utf-8", 0
-    # Text has no NUL characters, so zero bytes are the high bytes of a wider encoding.
-    orders = ("le", "be") if head[1::2].count(0) >= head[::2].count(0) else ("be", "le")
-    for encoding in (f"utf-{width}-{order}" for width in (32, 16) for order in orders):
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(head)
-        except UnicodeDecodeError:
-            continue
-        # Spaces and line ends keep far more ASCII in real text than chance puts in binary data.
-        if "\0" not in text and sum(map(str.isascii, text)) * 50 >= len(text) > 0:
-            return encoding, 0
-    return "utf-8", 0
+def encoding_of(head: bytes) -> str:
+    """Return the encoding of a file that starts with `head`, as chardet finds it."""
+    import chardet
+
+    # Offered more code pages than one, chardet takes short Western text for Baltic or Hebrew.
+    found = chardet.detect(head, max_bytes=len(head) or 1, include_encodings=("ascii", *_UNICODE, "cp1252"))["encoding"]
+    return "utf-8" if found in (None, "ascii") else codecs.lookup(found).name
 
 
-@contextmanager
-def open_text(path: str | Path) -> Iterator[TextIO]:
-    """Streams a text file, with every line end turned into `\\n`. Pipes work too.
+class TextReader(io.TextIOWrapper):
+    """A text stream with `\\n` line ends. Bytes that are not text raise InputError, with their line, when read."""
 
-    Bytes that are not text raise InputError, with their line, when the reader reaches them.
-    """
-    with _open_binary(Path(path)) as source, _as_text(source, Path(path)) as text:
-        yield text
+    def __init__(
+        self,
+        source: IO[bytes],
+        name: str,
+        *,
+        encoding: str | None = None,
+        head_bytes: int = _HEAD_BYTES,
+        warn: Callable[[str], None] = log.warning,
+    ) -> None:
+        buffered = io.BufferedReader(source, head_bytes)  # type: ignore[type-var]
+        super().__init__(buffered, encoding or encoding_of(buffered.peek()), errors="llmc.nul")
+        self._name, self._line, self.chars_read = name, 1, 0
+        if self.encoding == "cp1252":
+            warn(f"{name} is not Unicode, so it is read as Windows-1252. If it is anything else, save it in UTF-8.")
+
+    def read(self, size: int | None = -1, /) -> str:
+        return self._checked(super().read(size))
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        return self._checked(super().readline(size))
+
+    def _checked(self, text: str) -> str:
+        good, bad, _ = text.partition("\0")
+        self._line += good.count("\n")
+        if bad:
+            raise InputError(
+                f"{self._name}, line {self._line}: this is not {self.encoding.upper()} text. {SAVE_AS_TEXT}"
+            )
+        self.chars_read += len(text)
+        return text if self.chars_read > len(text) else text.lstrip("\ufeff")
+
+
+def open_text(path: str | Path) -> TextReader:
+    """Open a text file or a pipe for streaming."""
+    return TextReader(open_binary(Path(path)), str(path))
 
 
 def read_text(path: str | Path, limit: int) -> str:
-    """The whole text of a file of at most `limit` bytes."""
-    with _open_binary(Path(path)) as source:
+    """Return the whole text of a file of at most `limit` bytes."""
+    with open_binary(Path(path)) as source:
         return read_stream(source, path, limit)
 
 
-def read_stream(source: BinaryIO, path: str | Path, limit: int) -> str:
-    """The same for an open stream, which messages call `path`."""
+def read_stream(source: IO[bytes], path: str | Path, limit: int) -> str:
+    """Return the whole text of an open stream of at most `limit` bytes, which messages call `path`."""
+    data = read_limited(source, path, limit)
+    return TextReader(io.BytesIO(data), str(path), head_bytes=len(data) + 1).read()
+
+
+def read_limited(source: IO[bytes], path: str | Path, limit: int) -> bytes:
+    """Return all the bytes of a stream, or raise InputError as soon as they pass `limit`."""
     data = bytearray()
-    while len(data) <= limit and (block := source.read(_BLOCK_BYTES)):
+    while len(data) <= limit and (block := source.read(1 << 16)):
         data += block
     if len(data) > limit:
         raise InputError(f"{path} is over the limit of {format_size(limit)} for such a file. Is it the right one?")
-    return _as_text(io.BytesIO(data), Path(path)).read()
+    return bytes(data)
 
 
-def _open_binary(path: Path) -> io.BufferedReader:
+def open_binary(path: Path) -> IO[bytes]:
     try:
         return path.open("rb")
     except FileNotFoundError:
@@ -85,48 +104,3 @@ def _open_binary(path: Path) -> io.BufferedReader:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except ValueError:
         raise InputError(f"{str(path)!r} is not a valid path.") from None
-
-
-def _as_text(source: io.BufferedIOBase, path: Path) -> TextIO:
-    return io.TextIOWrapper(io.BufferedReader(_CleanUtf8(source, path)), encoding="utf-8", newline="\n")
-
-
-class _CleanUtf8(io.RawIOBase):
-    """Recodes a stream to UTF-8, counting lines so that an error can name its own."""
-
-    def __init__(self, source: io.BufferedIOBase, path: Path) -> None:
-        self._source, self._path = source, path
-        head = source.read(_SAMPLE_BYTES)
-        self._encoding, mark = detect_encoding(head)
-        # Bad bytes become NULs, so that one check finds them and binary data alike.
-        decoder = codecs.getincrementaldecoder(self._encoding)("llmc.nul")
-        self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
-        self._line = 1
-        self._finished = False
-        self._ready = self._recode(head[mark:])
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        while not self._ready and not self._finished:
-            block = self._source.read(_BLOCK_BYTES)
-            self._finished = not block
-            self._ready = self._recode(block)
-        piece, self._ready = self._ready[: len(buffer)], self._ready[len(buffer) :]
-        buffer[: len(piece)] = piece
-        return len(piece)
-
-    def _recode(self, block: bytes) -> bytes:
-        text = self._decoder.decode(block, final=self._finished)
-        good, bad, _ = text.partition("\0")
-        self._line += good.count("\n")
-        if bad:
-            raise InputError(
-                f"{self._path}, line {self._line}: this is not {self._encoding.upper()} text. "
-                "Save the file as plain text in UTF-8."
-            )
-        return text.encode()
-
-
-codecs.register_error("llmc.nul", lambda error: ("\0", error.end))

@@ -3,70 +3,14 @@ import logging
 import re
 import tracemalloc
 from collections import Counter
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from llmc.errors import InputError
 from llmc.inputs import calibration_files
-from llmc.inputs.calibration_text import check_calibration, load_calibration
-
-START = 1
-
-
-class CharTokenizer:
-    """One token a character, so that a test can read the sequences. `^` spells the start token."""
-
-    def __init__(self, *, template=True, start=True, roles=("system", "user", "assistant")):
-        self.has_chat_template, self.start, self.roles = template, start, roles
-        self.chars_seen = self.longest_call = 0
-
-    def encode(self, text, special_tokens):
-        self.chars_seen += len(text)
-        self.longest_call = max(self.longest_call, len(text))
-        return [START] * (special_tokens and self.start) + [START if c == "^" else ord(c) for c in text]
-
-    def encode_chat(self, messages, generation_prompt=True):
-        if any(message["role"] not in self.roles for message in messages):
-            raise InputError("The template refuses that role.")
-        turns = "".join(f"[{message['role']}]{message['content']}" for message in messages)
-        return self.encode("^" + turns + "[assistant]" * generation_prompt, False)
-
-
-def load(path, tokenizer=None, preformatter=None, tokens=10_000, window=100):
-    sequences = load_calibration(
-        str(path), tokenizer or CharTokenizer(), preformatter=preformatter, tokens=tokens, window=window
-    )
-    assert all(0 < len(ids) <= window for ids in sequences)
-    assert sum(map(len, sequences)) <= tokens
-    return ["".join("^" if token == START else chr(token) for token in ids) for ids in sequences]
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content, encoding="utf-8"):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
-        return path
-
-    return write
-
-
-def json_lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-def chat(*turns):
-    return {"messages": [{"role": role, "content": content} for role, content in turns]}
-
-
-def numbers(sequences):
-    return sorted(int(re.search(r"#(\d+) ", text)[1]) for text in sequences)
-
-
-def assert_spread(found, total, widest_gap):
-    assert max(after - before for before, after in pairwise([0, *found, total])) <= widest_gap * total / len(found)
+from llmc.inputs.calibration_text import check_calibration
+from tests.support.calibration import CharTokenizer, assert_spread, chat, json_lines, load, numbers
 
 
 def test_each_line_is_a_prompt_in_the_chat_template(write):
@@ -217,18 +161,18 @@ def test_files_as_editors_save_them_give_the_clean_result(write, name, encoding)
         ("c.txt", " \n\n", "no text"),
         ("c.json", "", "no text"),
         ("c.jsonl", '{"text": ""}', "no text"),
-        ("c.csv", "a,b", r"\.txt, \.jsonl or \.json"),
-        ("c.txt", b"fine\ncaf\xe9\n", "line 2.*UTF-8"),
+        ("c.pdf", "a", r"\.txt, \.md, \.jsonl"),
+        ("c.txt", b"fine\ncaf\0\n", "line 2.*UTF-8"),
         ("c.jsonl", '"a"\n\n{"text": "b', "line 3: not valid JSON"),
         ("c.json", '[\n"a"\n"b"]', "line 3: not valid JSON"),
-        ("c.jsonl", '"a"\n{"body": "b"}', "line 2: found the keys 'body'"),
+        ("c.jsonl", '"a"\n{"blurb": "b"}', "line 2: found the keys 'blurb'"),
         ("c.json", '```json\n["a"]\n```', "line 1.*Markdown fence"),
         ("c.json", '["a",\n// note\n"b"]', "line 2.*no comments"),
         ("c.json", '["a",]', "line 1.*trailing comma"),
         ("c.jsonl", '{"text": "a"},\n{"text": "b"}', "line 1.*trailing comma"),
         ("c.jsonl", "{'text': 'a'}", "line 1.*double quotes"),
         ("c.json", '["a", 7]', "record 2: found a number"),
-        ("c.jsonl", '{"text": ["a"]}', 'line 1: "text" is a list'),
+        ("c.jsonl", '{"text": "", "blurb": "b"}', "no text.*under 'blurb'"),
         ("c.jsonl", '{"text": "a", "text": "b"}', "line 1: the key 'text' is repeated"),
         ("c.jsonl", r'{"text": "\ud83d"}', "line 1.*half of a character"),
         ("c.jsonl", '{"messages": "hi"}', "line 1.*list of messages"),
@@ -275,7 +219,10 @@ def low_limit(monkeypatch):
     monkeypatch.setattr(calibration_files, "LONGEST_SAMPLED_LINE", 5_000)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-8", "utf-8-sig", *(pytest.param(name, marks=pytest.mark.full) for name in ("utf-16", "utf-16-be", "utf-32"))],
+)
 @pytest.mark.parametrize(
     ("name", "entry"),
     [("t.txt", "#N é你🙂 "), ("p.txt", "#N é你🙂\r\n"), ("c.jsonl", '{"prompt": "#N é你🙂"}\r\n')],

@@ -147,3 +147,9 @@ def test_shipped_recipes_are_found_from_anywhere_and_a_file_wins(tmp_path, monke
         make_options("smollm-135m")
     with pytest.raises(InputError, match="no recipe file"):
         make_options("elsewhere/smollm2-135m.yaml")
+
+
+def test_a_calibration_folder_is_found_beside_the_recipe(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "r.yaml").write_text("model: m\ncalibration: data\n")
+    assert make_options(tmp_path / "r.yaml").calibration == str(tmp_path / "data")

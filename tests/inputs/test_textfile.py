@@ -26,17 +26,37 @@ def test_an_empty_file(tmp_path, content):
     assert read_text(tmp_path / "file", 10) == ""
 
 
-@pytest.mark.parametrize("bad", [b"caf\xe9 au lait", b"a\0b", b"cut \xf0\x9f"])
+@pytest.mark.parametrize("bad", [b"a\0b", b"cut \xf0\x9f"])
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
 def test_bytes_that_are_not_text_are_reported_with_their_line(tmp_path, bad, ending):
     path = tmp_path / "file"
-    path.write_bytes((b"fine" + ending) * 30_000 + bad)
+    path.write_bytes(b"\xef\xbb\xbf" + (b"fine" + ending) * 30_000 + bad)
     with pytest.raises(InputError, match="file, line 30001: this is not UTF-8"):
         read_text(path, 10**6)
     with open_text(path) as stream:
         assert stream.readline() == "fine\n"
         with pytest.raises(InputError, match="line 30001"):
             stream.read()
+
+
+@pytest.mark.parametrize("text", ["é", "café", "naïve", "Où?\n", "£5", "½ cup", "Ærø å", "It’s “fine” – ok…", "20 °C"])
+def test_short_western_text_is_read_in_utf_8_and_with_a_warning_in_windows_1252(tmp_path, caplog, text):
+    for encoding in ("utf-8", "cp1252"):
+        (tmp_path / "file").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "file", 100) == text
+        assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m", "%PDF-1.4 means?", "a +AGE- b", "# coding: latin-1\ncafé"])
+def test_utf_8_that_looks_like_something_else_is_read_as_written(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.encode())
+    assert read_text(tmp_path / "file", 100) == text
+
+
+def test_a_stream_that_starts_with_megabytes_of_ascii_is_utf_8(tmp_path):
+    (tmp_path / "file").write_bytes(b"plain\n" * 700_000 + "café".encode())
+    with open_text(tmp_path / "file") as stream:
+        assert stream.read().endswith("café")
 
 
 def test_the_limit_and_paths_that_are_no_file(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmc.errors import InputError
-from llmc.inputs.textfile import read_text
+from llmc.inputs.textfile import open_binary, read_limited
 
 MAX_HEADER_BYTES = 32_000_000
 """For a weight file's header, a shard index and a config. Real ones are a few hundred kB at most."""
@@ -35,10 +35,13 @@ def open_weights(path: Path) -> io.BufferedReader:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_HEADER_BYTES)
-    _refuse_stand_in(path, text)
+    with open_binary(path) as file:
+        data = read_limited(file, path, MAX_HEADER_BYTES)
+    _refuse_stand_in(path, data[:64].decode("latin-1"))
     try:
-        content = json.loads(text)
+        content = json.loads(data)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not Unicode text, as JSON must be. Save it in UTF-8, or get it again.") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it, or get it again."

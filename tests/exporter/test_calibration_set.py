@@ -1,0 +1,34 @@
+import pytest
+
+from llmc.exporter import calibration_set
+from llmc.inputs.options import make_options
+from tests.support.calibration import CharTokenizer
+
+
+@pytest.fixture
+def count_tokens(monkeypatch, tmp_path):
+    class Tokenizer(CharTokenizer):
+        def __init__(self, folder):
+            super().__init__()
+
+        exists = staticmethod(lambda folder: True)
+
+    def count_tokens(prompts, **options):
+        (tmp_path / "p.txt").write_text("A prompt that does not divide the total evenly?\n" * prompts)
+        options = make_options(model="m", calibration=tmp_path / "p.txt", **options)
+        return sum(map(len, calibration_set.calibration_sequences(options, tmp_path, 512, 1 << 21)))
+
+    monkeypatch.setattr(calibration_set, "Tokenizer", Tokenizer)
+    return count_tokens
+
+
+def test_a_long_text_is_not_blamed_for_the_limit_on_tokens(count_tokens, caplog):
+    assert 900 < count_tokens(100, calibration_tokens=1024) < 1024
+    assert not caplog.text
+    count_tokens(100, calibration_tokens=500)
+    assert [message.split(".")[0] for message in caplog.messages] == ["--calibration-tokens is only 500"]
+
+
+def test_a_short_text_is_named_and_filled_up(count_tokens, caplog):
+    assert count_tokens(2, calibration_tokens=1024) > 600
+    assert "text has only 130 tokens" in caplog.text and "added from the shipped set" in caplog.text
