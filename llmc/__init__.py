@@ -19,10 +19,10 @@ _HOMES = {
 _EXTENSION_API = {
     "llmc.compiler.calibration": ("Calibration", "ChannelStatistics"),
     "llmc.compiler.capabilities": ("Capabilities",),
-    "llmc.compiler.interpreter": ("run_graph", "run_program"),
+    "llmc.compiler.interpreter": ("run_graph", "run_outputs", "run_program"),
     "llmc.compiler.ir": ("Graph", "GraphError", "Node", "Program", "Stage", "format_graph", "format_program"),
     "llmc.compiler.pipeline": ("Context", "Pass"),
-    "llmc.compiler.structure": ("chain", "split_sections"),
+    "llmc.compiler.structure": ("chain", "position_switch", "split_sections"),
     "llmc.compiler.weights": (
         *("Weight", "ArrayWeight", "ComputedWeight", "HalfWeight", "MappedWeight", "TransposedWeight"),
         *("Grid", "QuantizedArray", "QuantizedTile", "QuantizedWeight", "RoundedWeight"),

@@ -5,14 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmc.compiler.ir import OPS
+from llmc.compiler.ir import Node
 
 GroupSizes = tuple[int | None, ...]  # None is one scale a row
+
+# Never add to these: a target that leaves `ops` at its default has no rule for a later op, and needs it decomposed.
+BASE_OPS = frozenset(
+    {
+        *("input", "constant", "position", "embedding", "linear", "rms_norm", "layer_norm", "rope", "attention"),
+        *("reshape", "transpose", "slice", "concat", "mean", "add", "sub", "mul", "div", "pow", "maximum", "minimum"),
+        *("neg", "abs", "exp", "log", "sqrt", "rsqrt", "erf", "tanh", "sigmoid", "softplus", "relu", "silu"),
+        *("gelu", "gelu_tanh"),
+    }
+)
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    ops: frozenset[str] = frozenset(OPS)
+    ops: frozenset[str] = BASE_OPS  # `legalize` decomposes the others
     # Integer width -> the group sizes that are held exactly, the one that runs best first.
     groups: Mapping[int, GroupSizes] = field(default_factory=lambda: {4: (64, 32, 128, None), 8: (None, 128, 64, 32)})
     most_scales: int | None = None  # of one matrix: beyond it, the default group size is the next that stays within
@@ -26,6 +36,10 @@ class Capabilities:
     max_file_bytes: int | None = None  # of one stage's weights
     head_slice_elements: int = 2**25  # the largest matrix that one head graph should hold
     features: frozenset[str] = frozenset()  # the optional features of ops that it has: see `Op.features`
+
+    def takes(self, node: Node) -> bool:
+        """Returns whether the target has the node's op, with every optional feature that the node uses."""
+        return node.op in self.ops and node.traits.features(node) <= self.features
 
 
 def common(all_of: Sequence[Capabilities]) -> Capabilities:

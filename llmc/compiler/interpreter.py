@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from llmc.compiler import linalg
-from llmc.compiler.ir import OPS, Graph, Node, Program
+from llmc.compiler.ir import MAIN, Graph, Node, Program, nodes_needed
 from llmc.compiler.weights import Weight
 
 Observer = Callable[[Node, Tensor], Tensor | None]
@@ -67,20 +67,6 @@ class Batch:
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def nodes_needed(targets: Sequence[Node], known: Container[Node]) -> list[Node]:
-    """In running order."""
-    needed: dict[Node, None] = {}
-    pending = [(node, False) for node in reversed(targets)]
-    while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            needed[node] = None
-        elif node not in needed and node not in known:
-            pending.append((node, True))
-            pending.extend((item, False) for item in reversed(node.inputs))
-    return list(needed)
-
-
 def evaluate(
     targets: Sequence[Node], known: Mapping[Node, Tensor], batch: Batch, observe: Observer | None = None
 ) -> list[Tensor]:
@@ -89,7 +75,7 @@ def evaluate(
     readers = Counter([*targets, *(item for node in needed for item in node.inputs)])
     values = dict(known)
     for node in needed:
-        value = OPS[node.op].evaluate(batch, node, *(values[item] for item in node.inputs))
+        value = node.traits.evaluate(batch, node, *(values[item] for item in node.inputs))
         replacement = observe(node, value) if observe else None
         values[node] = value if replacement is None else replacement
         for item in node.inputs:
@@ -104,11 +90,20 @@ def run_graph(graph: Graph, x: Tensor, batch: Batch | None = None, observe: Obse
     return evaluate([graph.output], {graph.input: x}, batch or Batch([len(x)]), observe)[0]
 
 
-def run_program(program: Program, ids: Sequence[int]) -> Tensor:
-    """Logits [tokens, vocabulary] for one sequence."""
-    x = torch.as_tensor(ids, dtype=torch.int64)
+def run_outputs(
+    graph: Graph, inputs: Mapping[str, Tensor], batch: Batch | None = None, observe: Observer | None = None
+) -> dict[str, Tensor]:
+    """Returns every output of the graph by name, from its inputs by name. Each is [tokens, *shape]."""
+    known = {node: inputs[name] for name, node in graph.inputs.items() if name in inputs}
+    values = evaluate(list(graph.outputs.values()), known, batch or Batch([len(inputs[MAIN])]), observe)
+    return dict(zip(graph.outputs, values, strict=True))
+
+
+def run_program(program: Program, ids: Sequence[int], inputs: Mapping[str, Tensor] | None = None) -> Tensor:
+    """Returns the logits [tokens, vocabulary] of one sequence. `inputs` has the further inputs that no stage gives."""
+    values = {**(inputs or {}), MAIN: torch.as_tensor(ids, dtype=torch.int64)}
     for stage in program.stages:
         if stage.role != "head":
-            x = run_graph(stage.graph, x)
-    heads = program.with_role("head")
+            values |= run_outputs(stage.graph, values)
+    x, heads = values[MAIN], program.with_role("head")
     return torch.cat([run_graph(stage.graph, x) for stage in heads], -1) if heads else x

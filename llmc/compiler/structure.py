@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +10,7 @@ from itertools import pairwise
 
 import torch
 
-from llmc.compiler.ir import OPS, Graph, Node, Program
+from llmc.compiler.ir import MAIN, Graph, GraphError, Node, Program, nodes_needed
 from llmc.compiler.ir.graph import Rule
 from llmc.compiler.weights import ArrayWeight, ComputedWeight, Weight, slice_rows
 from llmc.errors import UnsupportedError
@@ -30,67 +31,76 @@ class Sections:
 
 
 def chain(graphs: Sequence[Graph]) -> Graph:
-    """One graph that runs these in turn."""
-    output = graphs[0].output
+    """Returns one graph that runs these in turn. Each input reads the latest earlier output of its name, if any."""
+    outputs, inputs = dict(graphs[0].outputs), graphs[0].further_inputs
     for graph in graphs[1:]:
-        rebuilt = {graph.input: output}
+        if twice := outputs.keys() & graph.further_outputs.keys():
+            raise GraphError(f"two of the chained graphs have an output named {min(twice)}")
+        rebuilt = {node: outputs.get(name) or inputs.setdefault(name, node) for name, node in graph.inputs.items()}
         for node in graph:
-            if node is not graph.input:
+            if node not in rebuilt:
                 rebuilt[node] = node.replace(inputs=tuple(rebuilt[item] for item in node.inputs))
-        output = rebuilt[graph.output]
-    return Graph(output)
+        outputs |= {name: rebuilt[node] for name, node in graph.outputs.items()}
+    return Graph(outputs[MAIN], outputs)
+
+
+def _main_path(graph: Graph) -> list[Node]:
+    """The nodes on the way to the main output, less those that any stage can read: tables and further inputs."""
+    further = set(graph.further_inputs.values())
+    return [node for node in nodes_needed([graph.output]) if not node.is_table and node not in further]
 
 
 def cut_points(graph: Graph) -> list[Node]:
-    """The nodes that everything later depends on alone: the residual stream, between blocks."""
-    flowing = [node for node in graph if not node.is_table]
+    """Returns the vectors that all later nodes depend on alone: the residual stream, between blocks."""
+    flowing = _main_path(graph)
     index = {node: number for number, node in enumerate(flowing)}
     cuts, furthest = [], 0
     for number, node in enumerate(flowing):
-        if furthest <= number and len(node.shape) == 1:
+        if furthest <= number and len(node.shape) == 1 and node.dtype == "float":
             cuts.append(node)
-        furthest = max([furthest, *(index[user] for user in graph.users[node])])
+        furthest = max([furthest, *(index.get(user, 0) for user in graph.users[node])])
     return cuts
 
 
 def per_token_nodes(graph: Graph) -> set[Node]:
-    """Those with a row for each token, unlike constants and what follows from constants alone."""
+    """Returns the nodes with a row for each token, unlike constants and what follows from constants alone."""
     varying: set[Node] = set()
     for node in graph:
-        if node.op in ("input", "position") or not varying.isdisjoint(node.inputs):
+        if node.op == "input" or node.position_tables or not varying.isdisjoint(node.inputs):
             varying.add(node)
     return varying
 
 
 def tail_inputs(graph: Graph) -> list[Node]:
-    """Vectors from which the output follows token by token, so that rows whose output nobody wants can end there.
+    """Returns the vectors after which no op mixes tokens. Prefill drops all rows but the last there.
 
-    In a decoder they are the last attention's result, and the residual stream beside it.
+    In a decoder they are the last attention's result, and the residual stream beside it. Further outputs keep all rows.
     """
-    varying = per_token_nodes(graph)
+    varying, whole = per_token_nodes(graph), set(graph.further_outputs.values())
     tail: set[Node] = set()
     for node in reversed(graph.nodes):
         on_vectors = node.inputs and all(len(item.shape) == 1 for item in (node, *node.inputs))
-        if on_vectors and tail.issuperset(graph.users[node]):
+        needs_all_rows = node.states or node.position_tables or node in whole
+        if on_vectors and not needs_all_rows and tail.issuperset(graph.users[node]):
             tail.add(node)
     edge = [node for node in graph if node is graph.output or not tail.isdisjoint(graph.users[node])]
     return [node for node in edge if node in varying and node not in tail]
 
 
 def head_of(graph: Graph) -> Node:
-    """The linear node that makes the logits."""
-    heavy = [node for node in graph if not node.is_table and not OPS[node.op].elementwise]
+    """Returns the linear node that makes the logits."""
+    heavy = [node for node in _main_path(graph) if not node.traits.elementwise]
     if heavy[-1].op != "linear":
         raise UnsupportedError(f"The model's logits come from {heavy[-1]}, and llmc needs them from a linear layer.")
     return heavy[-1]
 
 
 def section_ends(graph: Graph) -> list[Node]:
-    """The last node of the embedding, of each layer, and of what comes before the head."""
+    """Returns the last node of the embedding, of each layer, and of what comes before the head."""
     head = head_of(graph)
     cuts = cut_points(graph)
     order = {node: number for number, node in enumerate(graph)}
-    layered = [node for node in graph if node.layer is not None and not node.is_table]
+    layered = [node for node in _main_path(graph) if node.layer is not None]
     before = [node for node in cuts if not layered or order[node] < order[layered[0]]]
     if not layered or not before or head.inputs[0] not in cuts:
         raise UnsupportedError("The model is not an embedding, then a list of layers, then a head: llmc cannot cut it.")
@@ -104,12 +114,31 @@ def section_ends(graph: Graph) -> list[Node]:
 
 def split_sections(graph: Graph) -> Sections:
     ends = section_ends(graph)
-    *layers, final, head = (graph.between(start, end) for start, end in pairwise([*ends, graph.output]))
-    return Sections(Graph(ends[0]), tuple(layers), final, head)
+    spans = list(pairwise([*ends, graph.output]))
+    first, *later = _outputs_by_section(graph, [*ends, graph.output])
+    *layers, final, head = (graph.between(*span, outputs) for span, outputs in zip(spans, later, strict=True))
+    return Sections(Graph(ends[0], first), tuple(layers), final, head)
+
+
+def _outputs_by_section(graph: Graph, ends: Sequence[Node]) -> list[dict[str, Node]]:
+    """Gives each further output to the first section that can compute it."""
+    found: list[dict[str, Node]] = [{} for _ in ends]
+    if not graph.further_outputs:
+        return found
+    path = {node: number for number, node in enumerate(_main_path(graph))}
+    edges = [path[end] for end in ends]
+    for name, output in graph.further_outputs.items():
+        branch = nodes_needed([output], path)
+        read = [path[item] for item in (output, *(item for node in branch for item in node.inputs)) if item in path]
+        section = bisect_left(edges, max(read, default=0))
+        if section and min(read) < edges[section - 1]:
+            raise UnsupportedError(f"The output {name} reads values of several layers, so llmc cannot cut the model.")
+        found[section][name] = output
+    return found
 
 
 def slice_head(head: Graph, start: int, stop: int) -> Graph:
-    """The head for one range of the vocabulary."""
+    """Returns the head for one range of the vocabulary."""
     vocabulary = head.output.shape[0]
 
     def part(weight: Weight) -> Weight:
@@ -119,7 +148,7 @@ def slice_head(head: Graph, start: int, stop: int) -> Graph:
 
 
 def even_ranges(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
-    """`parts` ranges that cover `total`, the longer ones first, each starting on a multiple."""
+    """Returns `parts` ranges that cover `total`, the longer ones first, each starting on a multiple."""
     units = -(-total // multiple)
     sizes = [units // parts + (part < units % parts) for part in range(parts)]
     edges = [min(total, multiple * sum(sizes[:part])) for part in range(parts + 1)]
@@ -155,7 +184,7 @@ def crop_positions(positions: int) -> Rule:
                 node = node.with_attrs(switch=0)
             rows = node.attrs.get("switch", 0) + positions
             return node.with_weights(**{role: cropped(node.weights[role], rows) for role in roles})
-        if node.op == "attention" and node.attrs["window"] >= positions:
+        if node.states and node.attrs.get("window", 0) >= positions:
             return node.with_attrs(window=0)
         return None
 

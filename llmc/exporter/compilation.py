@@ -12,6 +12,7 @@ from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.targets import check_support
 from llmc.inputs.options import ExportOptions
 from llmc.passes.fuse import Fuse
+from llmc.passes.legalize import Legalize
 from llmc.passes.quantize import Formats, Quantize, WeightRule
 from llmc.passes.rotate import Rotate
 from llmc.targets.base import Build, Target
@@ -66,12 +67,24 @@ def compile_program(
         # A user's quantizer is measured against the float program, as llmc's own is.
         if not any(isinstance(weight, QuantizedWeight) for weight in program.graph.weights):
             float_program = program
-    check_support(program, targets)
     quantized = run_passes(program, passes[split:], context, dump)
-    check_support(quantized, targets)
-    lowered = []
-    for target in targets:
-        own = replace(context, capabilities=target.capabilities())
-        staged = run_passes(quantized, custom.into_target(target.passes()), own, dump.for_target(target.name))
-        lowered.append(Lowered(target, staged, target.build(staged)))
+    staged = [
+        (target, run_target_passes(quantized, target, custom, context, dump.for_target(target.name)))
+        for target in targets
+    ]
+    check_support(staged)
+    lowered = [Lowered(target, program, target.build(program)) for target, program in staged]
     return Compilation(traced, float_program, quantized, lowered)
+
+
+def run_target_passes(
+    program: Program, target: Target, custom: CustomPasses, context: Context, dump: IrDump | None = None
+) -> Program:
+    """Returns the target's stages. `legalize` runs first, and again after each later pass, which may add any op."""
+    context, legal = replace(context, capabilities=target.capabilities()), False
+    for step in custom.into_target([Legalize(), *target.passes()]):
+        program = run_passes(program, [step], context, dump)
+        if legal and not all(map(context.capabilities.takes, program.find())):
+            program = run_passes(program, [Legalize()], context)
+        legal = legal or isinstance(step, Legalize)
+    return program

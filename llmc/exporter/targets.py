@@ -31,10 +31,10 @@ def open_targets(options: ExportOptions) -> list[Target]:
     return [kind(options) for kind in classes]
 
 
-def check_support(program: Program, targets: Sequence[Target]) -> None:
-    """Lists everything that a target cannot take, in one error."""
+def check_support(programs: Sequence[tuple[Target, Program]]) -> None:
+    """Lists everything that a target cannot take of its program after the last pass, in one error."""
     problems: dict[str, list[str]] = defaultdict(list)
-    for target in targets:
+    for target, program in programs:
         capabilities = target.capabilities()
         for node in program.find():
             if reason := _lack(node, capabilities) or target.objection(node):

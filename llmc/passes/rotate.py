@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,6 +14,8 @@ from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import head_of
 from llmc.compiler.weights import ComputedWeight, MappedWeight, QuantizedWeight, Weight
+
+log = logging.getLogger("llmc")
 
 _COLUMNS_AT_ONCE = 256
 
@@ -28,9 +31,14 @@ class Rotate(Pass):
 
     def run(self, program: Program, context: Context) -> Program:
         graph, heads = _rotate_value_heads(program.graph)
-        stream = _residual_stream(graph)
-        context.findings["rotation"] = {"residual": stream is not None, "value_heads": heads}
-        return Program.of(_rotate_residual(graph, stream) if stream else graph)
+        stream, obstacle = _residual_stream(graph)
+        context.findings["rotation"] = {"residual": obstacle is None, "value_heads": heads}
+        if obstacle is None:
+            return Program.of(_rotate_residual(graph, stream))
+        context.findings["rotation"]["obstacle"] = f"{obstacle.op} at {obstacle.where}"
+        if not context.planning:
+            log.info("The residual stream is not rotated, because of the %s at %s.", obstacle.op, obstacle.where)
+        return Program.of(graph)
 
 
 @cache
@@ -69,18 +77,32 @@ def _gain_between_rotations(gain: Tensor) -> Tensor:
 
 
 def _with_rotated_outputs(node: Node, function: Callable[[Tensor], Tensor]) -> Node:
-    return node.with_weights(**{role: ComputedWeight(function, weight) for role, weight in node.weights.items()})
+    return _with_changed(node, node.traits.rotation.writers, partial(ComputedWeight, function))
+
+
+def _with_changed(node: Node, roles: tuple[str, ...], change: Callable[[Weight], Weight]) -> Node:
+    return node.with_weights(**{role: change(weight) for role, weight in node.weights.items() if role in roles})
+
+
+def _has_float_weights(node: Node) -> bool:
+    return not any(isinstance(weight, QuantizedWeight) for weight in node.weights.values())
+
+
+def _can_read(node: Node, source: Node) -> bool:
+    """Whether the node's weights can undo a rotation of `source`."""
+    only_first = node.inputs[0] is source and source not in node.inputs[1:]
+    return bool(node.traits.rotation.readers) and only_first and _has_float_weights(node)
 
 
 def _is_float_linear(node: Node) -> bool:
-    return node.op == "linear" and not isinstance(node.weight, QuantizedWeight)
+    return node.op == "linear" and _has_float_weights(node)
 
 
 def _rotate_value_heads(graph: Graph) -> tuple[Graph, int]:
     """Attention only averages values, so a rotation passes from the linear before it to the linear after it."""
 
     def only_user(node: Node) -> Node | None:
-        return graph.users[node][0] if len(graph.users[node]) == 1 else None
+        return graph.users[node][0] if len(graph.users[node]) == 1 and node not in graph.outputs.values() else None
 
     writers, readers = {}, {}
     for node in graph.find("attention"):
@@ -102,8 +124,8 @@ def _rotate_value_heads(graph: Graph) -> tuple[Graph, int]:
     return graph.rebuild(rotate), len(writers)
 
 
-def _residual_stream(graph: Graph) -> set[Node] | None:
-    """The values that would be rotated, or None if anything but sums, scalings, RMS norms and linears touches them."""
+def _residual_stream(graph: Graph) -> tuple[set[Node], Node | None]:
+    """Returns the values that would be rotated, and a node that makes rotating them inexact, if there is one."""
     stream: set[Node] = set()
     pending = graph.find("embedding")[:1]
     while pending:
@@ -111,22 +133,21 @@ def _residual_stream(graph: Graph) -> set[Node] | None:
         if node in stream:
             continue
         stream.add(node)
-        if len(node.shape) != 1 or node.size == 1 or node is graph.output:
-            return None
-        if any(isinstance(weight, QuantizedWeight) for weight in node.weights.values()):
-            return None
-        if node.op in ("add", "sub"):
+        rotation = node.traits.rotation
+        if len(node.shape) != 1 or node.size == 1 or node in graph.outputs.values() or not _has_float_weights(node):
+            return stream, node
+        if rotation.passes:
             pending += node.inputs
         elif (scaled := _scaled_operand(node)) is not None:
             pending.append(scaled)
-        elif node.op not in ("embedding", "linear", "position", "constant"):
-            return None
+        elif not (rotation.writers or rotation.tables):
+            return stream, node
         for user in graph.users[node]:
-            if user.op in ("add", "sub") or _scaled_operand(user) is node:
+            if user.traits.rotation.passes or _scaled_operand(user) is node:
                 pending.append(user)
-            elif not (_is_float_linear(user) or (user.op == "rms_norm" and _feeds_only_linears(graph, user))):
-                return None
-    return stream
+            elif not (_can_read(user, node) or (user.op == "rms_norm" and _feeds_only_readers(graph, user))):
+                return stream, user
+    return stream, None
 
 
 def _scaled_operand(node: Node) -> Node | None:
@@ -137,35 +158,32 @@ def _scaled_operand(node: Node) -> Node | None:
     return None
 
 
-def _feeds_only_linears(graph: Graph, node: Node) -> bool:
-    return all(
-        _is_float_linear(user) or (_scaled_operand(user) is node and _feeds_only_linears(graph, user))
+def _feeds_only_readers(graph: Graph, node: Node) -> bool:
+    return node not in graph.outputs.values() and all(
+        _can_read(user, node) or (_scaled_operand(user) is node and _feeds_only_readers(graph, user))
         for user in graph.users[node]
     )
 
 
 def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:
     head = head_of(graph)
-    tables = {
-        node.weight: MappedWeight(_reading, node.weight) for node in stream if node.op in ("embedding", "position")
-    }
+    rotated_table = cache(partial(MappedWeight, _reading))  # one weight for a tied embedding and head
     gains: dict[Node, tuple[Weight, ...]] = dict.fromkeys(stream, ())  # what each rotated value's readers must absorb
 
     def rotate(original: Node, node: Node) -> Node:
-        source = _scaled_operand(original) or next(iter(original.inputs), None)
-        if original.op == "linear" and source in gains:
+        source, rotation = _scaled_operand(original) or next(iter(original.inputs), None), original.traits.rotation
+        if rotation.readers and source in gains:
             if original is head:
-                table = tables.get(node.weight) or MappedWeight(_reading, node.weight)
-                return _after_gain(node.with_weights(weight=table), gains[source])
-            node = node.with_weights(weight=MappedWeight(_reading, node.weight, whole=gains[source]))
+                return _after_gain(node.with_weights(weight=rotated_table(node.weight)), gains[source])
+            node = _with_changed(node, rotation.readers, partial(MappedWeight, _reading, whole=gains[source]))
         elif original.op == "rms_norm" and source in stream:
             gains[original] = tuple(node.weights.values())
             return node.with_weights(weight=None)
         elif source in gains and original not in stream:
             gains[original] = gains[source]
-        if original in stream and original.op in ("embedding", "position"):
-            return node.with_weights(weight=tables[node.weight])
-        return _with_rotated_outputs(node, _writing) if original in stream else node
+        if original not in stream:
+            return node
+        return _with_rotated_outputs(_with_changed(node, rotation.tables, rotated_table), _writing)
 
     return graph.rebuild(rotate)
 

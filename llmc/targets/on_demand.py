@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from llmc.compiler.interpreter import nodes_needed
-from llmc.compiler.ir import Graph, Node
+from llmc.compiler.ir import Graph, GraphError, Node, nodes_needed
 from llmc.compiler.structure import tail_inputs
 
 Value = TypeVar("Value")
@@ -16,12 +15,21 @@ Value = TypeVar("Value")
 @dataclass
 class OnDemandLowering(Generic[Value]):
     rules: Mapping[str, Callable[[Any, Node], Value]]  # op -> rule(lowering, node)
+    named: dict[str, Value] = field(init=False, default_factory=dict)  # the further inputs and outputs of stages
     graph: Graph = field(init=False)
     _values: dict[Node, Value] = field(init=False)
 
     def run(self, graph: Graph, x: Value, kept_rows: Callable[[Value, int], Value] | None = None) -> Value:
-        """`kept_rows(vector, size)` picks the tokens whose output is wanted. It is applied as early as it can be."""
-        self.graph, self._values = graph, {graph.input: x}
+        """Returns the main output. It takes further inputs from `named`, and leaves further outputs there.
+
+        `kept_rows(vector, size)` picks the tokens whose main output is wanted. It is applied as early as it can be.
+        """
+        if unfed := graph.further_inputs.keys() - self.named.keys():
+            raise GraphError(f"no earlier stage gives the input {min(unfed)}")
+        self.graph = graph
+        self._values = {graph.input: x} | {node: self.named[name] for name, node in graph.further_inputs.items()}
+        self._lower(list(graph.further_outputs.values()))
+        self.named |= {name: self.value(node) for name, node in graph.further_outputs.items()}
         if kept_rows:
             edge = tail_inputs(graph)
             self._lower(edge)

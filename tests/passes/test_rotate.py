@@ -33,6 +33,7 @@ def test_the_rotation_is_orthogonal_and_flat(width):
 def test_with_rounding_off_the_logits_do_not_move(tmp_path, family, config, residual, value_heads):
     folder, context, ids = tiny_model(tmp_path, family, **config), Context(), random_ids(20)
     program = run_passes(fused_program(folder), [Rotate()], context)
+    assert bool(context.findings["rotation"].pop("obstacle", None)) != residual
     assert context.findings["rotation"] == {"residual": residual, "value_heads": value_heads}
     np.testing.assert_allclose(run_program(program, ids), reference_logits(folder, ids), atol=2e-5)
 

@@ -25,5 +25,6 @@ def activation_bytes(graph: Graph, tokens: int) -> int:
 
 def observation_bytes(graph: Graph) -> int:
     """One group of matrices, a working copy of its largest, and one batch's values."""
-    matrices = max(sum(sizes := [node.weight.size for node in group]) + max(sizes) for group in body_groups(graph))
+    groups = ([weight.size for node in group for weight in node.matrices.values()] for group in body_groups(graph))
+    matrices = max(sum(sizes) + max(sizes) for sizes in groups)
     return KERNEL_BYTES + 4 * (matrices + 5 * BATCH_TOKENS * max(widest_value(graph), HEAD_TILE_ROWS))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.calibration.stream import BatchObserver, Stream, linear_groups
-from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
-from llmc.compiler.ir import Graph, Node
+from llmc.compiler.code_identity import code_identity
+from llmc.compiler.interpreter import Batch, evaluate
+from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.memory import release_memory
 from llmc.compiler.progress import Progress
 from llmc.compiler.structure import head_of, slice_head
 from llmc.compiler.weights import Weight
+from llmc.errors import InputError
 
 BATCH_TOKENS = 1024
 HEAD_TILE_ROWS = 4096
@@ -40,6 +42,8 @@ class Calibration:
     progress: Progress
     device: str = "cpu"
     spill: bool = True  # keep activations on disk. It changes no result.
+    # For each further input of a graph, by name: its values [tokens, *shape] for one sequence of ids.
+    inputs: Mapping[str, Callable[[Sequence[int]], Tensor]] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -51,7 +55,8 @@ class Calibration:
 
     @cached_property
     def key(self) -> str:
-        return digest([list(sequence) for sequence in self.sequences], torch.device(self.device).type)
+        sequences = [list(sequence) for sequence in self.sequences]
+        return digest(sequences, torch.device(self.device).type, code_identity(self.inputs))
 
     @cached_property
     def batches(self) -> list[list[Sequence[int]]]:
@@ -75,6 +80,12 @@ class Calibration:
             lengths = [[len(sequence) for sequence in batch] for batch in self.batches]
             stream = Stream(graph, lengths, self.device, folder if self.spill else None, substitutes)
             ids = (torch.tensor([token for sequence in batch for token in sequence]) for batch in self.batches)
+            for name, node in graph.further_inputs.items():
+                if name not in self.inputs:
+                    raise InputError(
+                        f"Calibration has no values for the input {name}. Add them to `Calibration.inputs`."
+                    )
+                stream.feed(node, (torch.cat([self.inputs[name](item) for item in batch]) for batch in self.batches))
             stream.start_at(graph.input, ids)
             try:
                 yield stream
@@ -98,6 +109,7 @@ class Calibration:
             for node in inputs:
                 stream.advance(node, observe=observer)
                 advance(1)
+            stream.advance(*filter(stream.is_ahead, graph.further_outputs.values()), observe=observer)
             if head:
                 _observe_head(stream, last, observer)
                 advance(1)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.calibration.store import Store
-from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
-from llmc.compiler.ir import Graph, Node
+from llmc.compiler.interpreter import Batch, evaluate
+from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import for_repeated_products
 from llmc.compiler.weights import Weight
 
@@ -19,10 +19,11 @@ BatchObserver = Callable[[Node, Tensor, Batch], Tensor | None]
 
 
 def linear_groups(graph: Graph) -> list[list[Node]]:
-    """The linear nodes, grouped by the value that they read, in running order."""
+    """Returns the nodes that multiply by a matrix, grouped by the value that they read, in running order."""
     groups: dict[Node, list[Node]] = {}
-    for node in graph.find("linear"):
-        groups.setdefault(node.inputs[0], []).append(node)
+    for node in graph:
+        if node.traits.matrices:
+            groups.setdefault(node.inputs[0], []).append(node)
     return list(groups.values())
 
 
@@ -46,13 +47,20 @@ class Stream:
         self.values: dict[Node, Store] = {}
         self._spill_folder = spill_folder
         self._computed: set[Node] = set()
+        self._fed: dict[Node, Store] = {}
+
+    def feed(self, node: Node, batches: Iterator[Tensor]) -> None:
+        """Sets the value of a further input. Call it before `start_at`."""
+        self._fed[node] = self._stored(batches)
 
     def start_at(self, node: Node, batches: Iterator[Tensor]) -> None:
-        """Sets the value of a node that everything later depends on alone."""
-        self.values = {node: Store(self._spill_folder)}
+        """Sets the value of a node that everything later depends on alone, further inputs aside."""
+        self.values = {**self._fed, node: self._stored(batches)}
         self._computed = set(nodes_needed([node], ()))
-        for value in batches:
-            self.values[node].append(value)
+
+    def is_ahead(self, node: Node) -> bool:
+        """Returns whether the node has yet to be computed."""
+        return node not in self._computed
 
     def read(self, node: Node) -> Iterator[Tensor]:
         return (value.to(self.device) for value in self.values[node])
@@ -71,10 +79,10 @@ class Stream:
         fresh = {node: Store(self._spill_folder) for node in live if node not in self.values}
         read = {item for node in needed for item in node.inputs} & self.values.keys()
         held = {
-            weight: self._load(weight, as_matrix=node.op == "linear" and role == "weight")
+            weight: self._load(weight, as_matrix=role in node.traits.matrices)
             for node in needed
-            if node.op != "embedding"
             for role, weight in node.weights.items()
+            if role not in node.traits.lookup_tables
         }
         with torch.no_grad():
             for index, lengths in enumerate(self.lengths):
@@ -85,6 +93,12 @@ class Stream:
                 for store, value in zip(fresh.values(), evaluate(list(fresh), known, batch, observer), strict=True):
                     store.append(value)
         self.values = {node: fresh[node] if node in fresh else self.values[node] for node in live}
+
+    def _stored(self, batches: Iterator[Tensor]) -> Store:
+        store = Store(self._spill_folder)
+        for value in batches:
+            store.append(value)
+        return store
 
     def _load(self, weight: Weight, as_matrix: bool) -> Tensor:
         values = self.substitutes.get(weight, weight).read().to(self.device)

@@ -1,34 +1,57 @@
-"""A graph: everything that one output node depends on."""
+"""A graph: its named outputs, and everything that they depend on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from llmc.compiler.cache import digest
-from llmc.compiler.ir.node import GraphError, Node
+from llmc.compiler.ir.node import GraphError, Node, nodes_needed, structure_of
+from llmc.compiler.ir.ops.sources import MAIN
 from llmc.compiler.weights import Weight
 
 Rule = Callable[[Node], Node | None]
 
 
 class Graph:
-    """Nodes in running order. It has one input and one output, and never holds a dead node."""
+    """Nodes in running order, with no dead one.
 
-    def __init__(self, output: Node) -> None:
-        self.nodes = _in_running_order(output)
+    The input and the output named `MAIN` carry the ids, the hidden state or the logits. `outputs` adds others.
+    """
+
+    def __init__(self, output: Node, outputs: Mapping[str, Node] | None = None) -> None:
+        self.outputs = {MAIN: output} | {name: node for name, node in (outputs or {}).items() if name != MAIN}
+        if wrong := [name for name in self.outputs if not name.isidentifier()]:
+            raise GraphError(f"an output's name must be an identifier, not {wrong[0]!r}")
+        self.nodes = tuple(nodes_needed(self.outputs.values()))
 
     @property
     def output(self) -> Node:
-        return self.nodes[-1]
+        return self.outputs[MAIN]
 
     @cached_property
+    def inputs(self) -> dict[str, Node]:
+        """The input nodes by name, the main one first."""
+        nodes = self.find("input")
+        names = [node.attrs["name"] for node in nodes]
+        for name in (MAIN, *names):
+            if (count := names.count(name)) != 1:
+                named = "" if name == MAIN else f" named {name}"
+                raise GraphError(f"the graph that ends in {self.output} has {count} inputs{named}, and must have one")
+        return dict(sorted(zip(names, nodes, strict=True), key=lambda item: item[0] != MAIN))
+
+    @property
     def input(self) -> Node:
-        inputs = self.find("input")
-        if len(inputs) != 1:
-            raise GraphError(f"the graph that ends in {self.output} has {len(inputs)} inputs, and must have one")
-        return inputs[0]
+        return self.inputs[MAIN]
+
+    @property
+    def further_inputs(self) -> dict[str, Node]:
+        return {name: node for name, node in self.inputs.items() if name != MAIN}
+
+    @property
+    def further_outputs(self) -> dict[str, Node]:
+        return {name: node for name, node in self.outputs.items() if name != MAIN}
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -50,7 +73,7 @@ class Graph:
         return iter(self.nodes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"nodes": self.nodes}  # in running order, so that pickling a deep graph does not recurse
+        return {"nodes": self.nodes, "outputs": self.outputs}  # in this order, pickling a deep graph does not recurse
 
     def find(self, op: str | None = None, module: str | None = None) -> list[Node]:
         return [node for node in self.nodes if node.matches(op, module)]
@@ -69,45 +92,25 @@ class Graph:
             if result is not None and not isinstance(result, Node):
                 raise GraphError(f"the rule for {node} returned {type(result).__name__}, not a Node or None")
             rebuilt[original] = result or node
-        return Graph(rebuilt[self.output])
+        return self.with_outputs(rebuilt.__getitem__)
 
-    def between(self, start: Node, end: Node) -> Graph:
-        """The part that computes `end` from `start`."""
-        rebuilt = {start: Node("input", attrs={"shape": start.shape}, range=start.range)}
-        for node in _in_running_order(end, stop=start):
-            if node is not start:
-                rebuilt[node] = node.replace(inputs=tuple(rebuilt[item] for item in node.inputs))
-        return Graph(rebuilt[end])
+    def with_outputs(self, replacement: Callable[[Node], Node]) -> Graph:
+        """Returns the graph that ends in each output's replacement, under the same names."""
+        outputs = {name: replacement(node) for name, node in self.outputs.items()}
+        return Graph(outputs[MAIN], outputs)
+
+    def between(self, start: Node, end: Node, outputs: Mapping[str, Node] | None = None) -> Graph:
+        """Returns the part that computes `end`, and any further `outputs`, from `start` and the further inputs."""
+        rebuilt = {start: Node("input", attrs={"shape": start.shape, "dtype": start.dtype}, range=start.range)}
+        for node in nodes_needed([end, *(outputs or {}).values()], [start]):
+            rebuilt[node] = node.replace(inputs=tuple(rebuilt[item] for item in node.inputs))
+        return Graph(rebuilt[end], {name: rebuilt[node] for name, node in (outputs or {}).items()})
 
     @cached_property
     def key(self) -> str:
         return self.fingerprint()
 
     def fingerprint(self, weight_key: Callable[[Weight], Any] = lambda weight: weight.key) -> str:
-        """A hash of all that determines the result."""
-        index = {node: number for number, node in enumerate(self.nodes)}
-        return digest(
-            [
-                (
-                    node.op,
-                    [index[item] for item in node.inputs],
-                    sorted(node.attrs.items()),
-                    [(role, weight_key(weight)) for role, weight in sorted(node.weights.items())],
-                    node.range and (node.range.low, node.range.high, node.range.scores),
-                )
-                for node in self.nodes
-            ]
-        )
-
-
-def _in_running_order(output: Node, stop: Node | None = None) -> tuple[Node, ...]:
-    ordered: dict[Node, None] = {}
-    pending = [(output, False)]
-    while pending:
-        node, expanded = pending.pop()
-        if expanded or node is stop:
-            ordered[node] = None
-        elif node not in ordered:
-            pending.append((node, True))
-            pending.extend((item, False) for item in reversed(node.inputs))
-    return tuple(ordered)
+        """Returns a hash of all that determines the outputs."""
+        places = [(name, self.nodes.index(node)) for name, node in self.outputs.items()]
+        return digest(structure_of(self.nodes, weight_key), places)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from llmc.compiler.cache import digest
-from llmc.compiler.ir.signature import REQUIRED, Dims, Signature, expect
+from llmc.compiler.ir.signature import REQUIRED, Dims, DType, Signature, expect
 from llmc.compiler.weights import Weight
 from llmc.errors import Error
 
@@ -48,6 +48,7 @@ class Node:
     layer: int | None = None
     range: ActivationRange | None = None
     shape: tuple[int, ...] = field(init=False)
+    dtype: DType = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inputs", tuple(self.inputs))
@@ -56,11 +57,13 @@ class Node:
         try:
             if not all(isinstance(item, Node) for item in self.inputs):
                 raise ValueError("its inputs must be nodes")
-            attrs, shape = OPS[self.op].check(Signature([item.shape for item in self.inputs], self.attrs, self.weights))
+            shapes, dtypes = [item.shape for item in self.inputs], [item.dtype for item in self.inputs]
+            attrs, shape, dtype = self.traits.check(Signature(shapes, self.attrs, self.weights, dtypes))
         except ValueError as error:
             raise GraphError(f"invalid {self.op} node at {self.where}: {error}") from None
         object.__setattr__(self, "attrs", attrs)
         object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", dtype)
 
     @property
     def traits(self) -> Op:
@@ -86,14 +89,24 @@ class Node:
     @property
     def key(self) -> str:
         """A hash of the node and all before it, for the cache key of a function that captures it."""
-        from llmc.compiler.ir.graph import Graph
-
-        return digest(Graph(self).key, self.module, self.layer)
+        return digest(structure_of(nodes_needed([self])), self.module, self.layer)
 
     @property
     def is_table(self) -> bool:
-        """Constants and position tables depend on no token, so any stage can recompute them."""
-        return self.op in ("constant", "position")
+        """Whether it is a constant or a position table. They depend on no token, so any stage can recompute them."""
+        return not self.inputs and self.op != "input"
+
+    @property
+    def matrices(self) -> dict[str, Weight]:
+        """The weights that may be quantized, by role: those that it multiplies by or looks rows up in."""
+        return self._in_roles((*self.traits.matrices, *self.traits.lookup_tables))
+
+    @property
+    def position_tables(self) -> dict[str, Weight]:
+        return self._in_roles(self.traits.position_tables)
+
+    def _in_roles(self, roles: Sequence[str]) -> dict[str, Weight]:
+        return {role: self.weights[role] for role in roles if role in self.weights}
 
     def matches(self, op: str | None = None, module: str | None = None) -> bool:
         """`module` is a glob on the module path, or on any dotted tail of it: `v_proj`, `layers.0.*`."""
@@ -116,6 +129,13 @@ class Node:
         """A new node in this one's module and layer."""
         return Node(op, inputs, attrs, weights or {}, self.module, self.layer)
 
+    def decomposed(self) -> Node | None:
+        """Returns the same value, computed by simpler ops, or None if the op has no decomposition for this node."""
+        result = self.traits.decompose(self)
+        if result is not None and (result.shape, result.dtype) != (self.shape, self.dtype):
+            raise GraphError(f"the decomposition of {self} gives {result.dtype}{list(result.shape)}")
+        return result
+
     def reshaped(self, shape: tuple[int, ...]) -> Node:
         source = self.inputs[0] if self.op == "reshape" else self
         if shape in (self.shape, source.shape):
@@ -126,6 +146,35 @@ class Node:
         return f"<{self.op} {list(self.shape)} at {self.where}>"
 
 
+def nodes_needed(targets: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The nodes that must run to compute `targets` from the `known` ones, each after its inputs."""
+    ordered: dict[Node, None] = {}
+    pending = [(node, False) for node in reversed(list(targets))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            ordered[node] = None
+        elif node not in ordered and node not in known:
+            pending.append((node, True))
+            pending.extend((item, False) for item in reversed(node.inputs))
+    return list(ordered)
+
+
+def structure_of(nodes: Sequence[Node], weight_key: Callable[[Weight], Any] = lambda weight: weight.key) -> list[Any]:
+    """All that determines the values of these nodes, which are in running order, in a form that `digest` takes."""
+    index = {node: number for number, node in enumerate(nodes)}
+    return [
+        (
+            node.op,
+            [index[item] for item in node.inputs],
+            sorted(node.attrs.items()),
+            [(role, weight_key(weight)) for role, weight in sorted(node.weights.items())],
+            node.range and (node.range.low, node.range.high, node.range.scores),
+        )
+        for node in nodes
+    ]
+
+
 class StateSpec(NamedTuple):
     """One thing that a node keeps between steps, such as attention's keys."""
 
@@ -133,6 +182,15 @@ class StateSpec(NamedTuple):
     source: Node  # the input that is written to it
     shape: Dims  # of what one token adds
     window: int  # how many of the latest tokens are read, the current one included; 0 for all
+
+
+class Rotation(NamedTuple):
+    """How an op takes part in an orthogonal rotation of the last axis, such as that of the residual stream."""
+
+    passes: bool = False  # rotating every input rotates the result
+    readers: tuple[str, ...] = ()  # roles of weights that can undo a rotation of the first input, along their last axis
+    writers: tuple[str, ...] = ()  # roles of weights that rotate the result when their first axis is rotated
+    tables: tuple[str, ...] = ()  # roles of weights whose rows are the result
 
 
 @dataclass(frozen=True)
@@ -153,9 +211,16 @@ class Op:
     matrices: tuple[str, ...] = ()  # roles of weights [outputs, inputs] that multiply the first input
     lookup_tables: tuple[str, ...] = ()  # roles of weights whose rows are picked by an integer input
     position_tables: tuple[str, ...] = ()  # roles of weights with a row for each position
+    # The same result from simpler ops, for a target that lacks this one. None where a node has no such form.
+    decompose: Callable[[Node], Node | None] = lambda _node: None
+    integer_inputs: tuple[int, ...] = ()  # which inputs are integers. The others are floats.
+    dtype: Callable[[Signature], DType] = lambda _given: "float"
+    moves_values: bool = False  # only rearranges its inputs, so it takes integers as well as floats
+    proportional: bool = False  # one positive factor on every input, and on any `bias`, is that factor on the result
+    rotation: Rotation = field(default_factory=Rotation)
 
-    def check(self, given: Signature) -> tuple[dict[str, Any], Dims]:
-        """The attributes with their defaults, and the result's shape."""
+    def check(self, given: Signature) -> tuple[dict[str, Any], Dims, DType]:
+        """Returns the attributes with their defaults, and the result's shape and type."""
         expect(self.arity in (None, len(given.inputs)), f"it takes {self.arity} inputs, not {len(given.inputs)}")
         attrs = {**self.attrs, **given.attrs}
         complete = attrs.keys() == self.attrs.keys() and all(value is not REQUIRED for value in attrs.values())
@@ -164,7 +229,15 @@ class Op:
         expect({*self.weights} <= given.weights.keys() <= allowed, f"its weights are {sorted(allowed)}")
         for role, weight in given.weights.items():
             expect(isinstance(weight, Weight), f"its {role} must be a Weight; wrap a tensor in ArrayWeight")
-        return attrs, tuple(self.infer(given._replace(attrs=attrs)))
+        given = given._replace(attrs=attrs)
+        shape = tuple(self.infer(given))
+        if self.moves_values:
+            expect(len(set(given.dtypes)) == 1, "its inputs must be all floats or all integers")
+            return attrs, shape, given.dtypes[0]
+        for number, dtype in enumerate(given.dtypes):
+            wanted = "int" if number in self.integer_inputs else "float"
+            expect(dtype == wanted, f"its input {number} must be of type {wanted}, not {dtype}")
+        return attrs, shape, self.dtype(given)
 
 
 OPS: dict[str, Op] = {}

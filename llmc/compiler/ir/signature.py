@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from llmc.compiler.weights import Weight
 
 Dims = tuple[int, ...]
+DType = Literal["float", "int"]  # the interpreter holds them as float32 and int64
 REQUIRED = object()  # in place of an attribute's default
 
 
@@ -17,6 +18,7 @@ class Signature(NamedTuple):
     inputs: Sequence[Dims]
     attrs: Mapping[str, Any]
     weights: Mapping[str, Weight]
+    dtypes: Sequence[DType]  # of the inputs
 
 
 class Step(Protocol):

@@ -3,7 +3,7 @@
 from llmc.compiler.ir.graph import Graph
 from llmc.compiler.ir.node import GraphError, Node
 from llmc.compiler.ir.printer import format_node
-from llmc.compiler.ir.program import Program
+from llmc.compiler.ir.program import Program, Stage
 from llmc.compiler.weights import QuantizedWeight
 
 
@@ -11,6 +11,7 @@ def verify_program(program: Program) -> None:
     if not isinstance(program, Program):
         raise GraphError(f"expected a Program, not {type(program).__name__}")
     flowing: tuple[int, ...] = ()
+    named: dict[str, Node] = {}
     for stage in program.stages:
         graph = stage.graph
         for node in graph:
@@ -18,13 +19,16 @@ def verify_program(program: Program) -> None:
                 raise _error(graph, node, problem)
         if graph.input.shape != flowing:
             raise _error(graph, graph.input, f"stage {stage.name} is fed {list(flowing) or 'token ids'}")
-        if len(graph.output.shape) != 1:
-            raise _error(graph, graph.output, f"stage {stage.name} must end in one vector a token")
+        if graph.input.shape and graph.input.dtype != "float":
+            raise _error(graph, graph.input, f"stage {stage.name} is fed floats")
+        if len(graph.output.shape) != 1 or graph.output.dtype != "float":
+            raise _error(graph, graph.output, f"stage {stage.name} must end in one vector a token, of floats")
+        _check_further_values(stage, named)
         if stage.role != "head":
             flowing = graph.output.shape
-    slots = [node.attrs["slot"] for node in program.find("attention") if node.attrs["slot"] is not None]
+    slots = [node.attrs["slot"] for node in program.find() if node.states and node.attrs.get("slot") is not None]
     if len(slots) != len(set(slots)):
-        raise GraphError("two attention nodes share a cache slot")
+        raise GraphError("two nodes share a cache slot")
     switches = {node.attrs.get("switch", 0) for node in program.find() if node.traits.position_tables}
     if len(switches) > 1:
         raise GraphError(
@@ -33,15 +37,33 @@ def verify_program(program: Program) -> None:
         )
 
 
+def _check_further_values(stage: Stage, named: dict[str, Node]) -> None:
+    """A name means one value in the whole program. `named` has those of the earlier stages, and gains this one's."""
+    graph = stage.graph
+    for name, node in (*graph.further_inputs.items(), *graph.further_outputs.items()):
+        if stage.role == "head":
+            raise _error(graph, node, f"a head has only its main input and output, and {stage.name} has {name}")
+    for name, node in graph.further_inputs.items():
+        first = named.setdefault(name, node)
+        if (node.shape, node.dtype) != (first.shape, first.dtype):
+            raise _error(graph, node, f"{name} is {first.dtype}{list(first.shape)} in an earlier stage")
+    for name, node in graph.further_outputs.items():
+        if name in named:
+            raise _error(graph, node, f"the output {name} has the name of an input, or of an earlier stage's output")
+        if node.op == "constant" or not node.shape:
+            raise _error(graph, node, f"the output {name} may be neither a constant nor the token ids")
+        named[name] = node
+
+
 def _problem(node: Node) -> str | None:
-    if node.op != "embedding" and any(item.shape == () for item in node.inputs):
+    if not node.traits.lookup_tables and any(item.shape == () for item in node.inputs):
         return "only an embedding may read the token ids"
     constants = sum(item.op == "constant" for item in node.inputs)
     if constants and (constants == len(node.inputs) or not node.traits.elementwise):
         return "a constant may only be one operand of a binary op"
     for role, weight in node.weights.items():
-        if isinstance(weight, QuantizedWeight) and (role != "weight" or node.op not in ("linear", "embedding")):
-            return "only the matrices of linear and embedding nodes may be quantized"
+        if isinstance(weight, QuantizedWeight) and role not in node.matrices:
+            return "only the matrices of ops such as linear and embedding may be quantized"
     return None
 
 

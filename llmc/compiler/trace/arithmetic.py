@@ -69,8 +69,8 @@ def clamp(recorder: Recorder, x: Symbol, min: Any = None, max: Any = None) -> Sy
     return x if max is None else binary("minimum", recorder, x, max)
 
 
-def mean(
-    recorder: Recorder, x: Symbol, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
+def reduction(
+    op: str, recorder: Recorder, x: Symbol, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
 ) -> Symbol:
     dims = {index % x.ndim for index in dim or range(x.ndim)}
     if x.activation.axis in dims:
@@ -78,10 +78,13 @@ def mean(
     node = recorder.shaped(x, x.kept_axes)
     for axis, index in enumerate(x.kept_axes):
         if index in dims:
-            node = recorder.node("mean", node, axis=axis)
+            node = recorder.node(op, node, axis=axis)
     shape = [1 if index in dims else size for index, size in enumerate(x.shape) if keepdim or index not in dims]
     dropped = 0 if keepdim else sum(index < x.activation.axis for index in dims)
     return recorder.symbol(node, shape, x.activation.axis - dropped)
+
+
+mean = partial(reduction, "mean")
 
 
 def sum_(recorder: Recorder, x: Symbol, *args: Any, **kwargs: Any) -> Tensor:

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.trace import arithmetic, attention, layout, parameters, sinks, token_ids, writes
+from llmc.compiler.trace import arithmetic, attention, layout, parameters, ranking, sinks, token_ids, writes
 from llmc.compiler.trace.attention import Scores
 from llmc.compiler.trace.masks import Mask
 from llmc.compiler.trace.sinks import RowValue
-from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, symbols_in
+from llmc.compiler.trace.symbols import ROUTES, Activation, Parameter, Recorder, Symbol, Unusable, means, symbols_in
 from llmc.compiler.trace.token_ids import Ids
 from llmc.compiler.trace.writes import Blank, BlankSlice
 
-RULES = layout.RULES | arithmetic.RULES | {"scaled_dot_product_attention": attention.dot_product_attention}
+RULES = (
+    layout.RULES | arithmetic.RULES | ranking.RULES | {"scaled_dot_product_attention": attention.dot_product_attention}
+)
 _SCORE_RULES = attention.RULES | sinks.SCORE_RULES
 
 _COPIES = {"clone", "_to_copy"}
@@ -24,7 +26,8 @@ _UNCHANGED = _COPIES | _ALIASES
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 _BLANKS = {"empty_like", "new_empty"}
 _READS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "allclose"}
-_CHOICES = {"topk", "sort", "argmax", "argsort", "softmax", "max"}
+_CHOICES = {"sort", "argsort"}
+_ON_INDICES = {*layout.RULES, "gather", "flatten", "narrow", "chunk", "expand_as", "view_as", "reshape_as"}
 _RECURRENCES = {"conv1d", "conv2d", "convolution", "cumsum", "cumprod", "roll", "unfold", "constant_pad_nd"}
 
 
@@ -42,6 +45,8 @@ def dispatch(recorder: Recorder, func: Any, args: tuple[Any, ...], kwargs: dict[
         symbol.check_usable()
     if any(isinstance(symbol.meaning, Blank | BlankSlice) for symbol in symbols):
         return writes.into_blank(recorder, name, *args)
+    if any(map(_holds_indices, symbols)) and name not in _ON_INDICES:
+        raise recorder.refusal(ROUTES)
     if func._schema.is_mutable:
         return writes.in_place(recorder, name, args, kwargs)
     if name in ("expand_as", "view_as", "reshape_as"):  # the second tensor only lends its shape
@@ -66,8 +71,8 @@ def _by_meaning(recorder: Recorder, func: Any, name: str, symbols: list[Symbol],
         rules, missing = _SCORE_RULES, attention.OTHER_SOFTMAX if Scores in kinds else attention.OWN_MASK
     elif Activation not in kinds and name != "embedding":
         return parameters.apply(recorder, func, name, args, kwargs)
-    elif name in _CHOICES and func is not torch.ops.aten.max.other:
-        raise recorder.refusal("ranks its activations to route each token (a mixture of experts, or sparse attention)")
+    elif name in _CHOICES:
+        raise recorder.refusal(ROUTES)
     elif name in _RECURRENCES and (name != "constant_pad_nd" or any(args[1])):
         raise recorder.mixes_tokens("a convolution or a recurrence, as in state-space layers and linear attention")
     else:
@@ -78,12 +83,16 @@ def _by_meaning(recorder: Recorder, func: Any, name: str, symbols: list[Symbol],
     return result
 
 
+def _holds_indices(symbol: Symbol) -> bool:
+    return means(symbol, Activation) and symbol.meaning.node.dtype == "int"
+
+
 def _is_float(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Records a copy, or a cast between floats, as no op at all: the IR is float32 throughout."""
+    """Records a copy, or a cast between floats, as no op at all: the IR's floats are all float32."""
     source = args[0]
     asked = [item.dtype if isinstance(item, Tensor) else item for item in (*args[1:], kwargs.get("dtype"))]
     dtype = next((item for item in asked if isinstance(item, torch.dtype)), source.dtype)
@@ -98,6 +107,8 @@ def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dic
         keeps_meaning = _is_float(dtype) or (dtype == torch.bool and not meaning.biases)
         if dtype != source.dtype and not (source.is_floating_point() and keeps_meaning):
             raise recorder.refusal(attention.OWN_MASK)
+    elif _holds_indices(source) and (_is_float(dtype) or dtype in (torch.int32, torch.int64)):
+        meaning = Activation(recorder.node("to_float", meaning.node), meaning.axis) if _is_float(dtype) else meaning
     elif dtype != source.dtype and not _is_float(dtype):
         raise recorder.refusal(f"casts an activation or a weight to {dtype}")
     result = Symbol(recorder, source.shape, meaning, dtype)

@@ -16,8 +16,8 @@ def list_of(module: str) -> str | None:
 
 
 def layer_lists(graph: Graph) -> set[str]:
-    """The lists that hold attention. Each run of one of their entries is a layer."""
-    return {path for node in graph.find("attention") if (path := list_of(node.module)) is not None}
+    """Returns the lists that hold an op which mixes tokens. Each run of one of their entries is a layer."""
+    return {path for node in graph if node.states and (path := list_of(node.module)) is not None}
 
 
 def as_chain(graph: Graph) -> Graph:
@@ -59,7 +59,7 @@ def _stages(graph: Graph) -> dict[Node, int]:
         if node.op != "input" and positional.issuperset(node.inputs):
             positional.add(node)
         if not node.is_table:
-            early = node in positional or node.op == "embedding"
+            early = node in positional or (node.traits.lookup_tables and node.inputs[0].op == "input")
             own = _BEFORE_LAYERS if early or node.layer is None else node.layer
             stages[node] = max([own, *(stages[item] for item in node.inputs if not item.is_table)])
     return stages

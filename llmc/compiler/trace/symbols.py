@@ -15,6 +15,7 @@ from llmc.compiler.weights import ArrayWeight, ComputedWeight, MappedWeight, Wei
 from llmc.errors import UnsupportedError
 
 Dims = tuple[int, ...]
+ROUTES = "ranks its activations to route each token (a mixture of experts, or sparse attention)"
 _CPU = torch.device("cpu")
 
 
@@ -145,10 +146,13 @@ class Recorder:
     windows: dict[Hashable, int] = field(default_factory=dict)
     drops_bfloat16: bool = False  # an ALiBi bias that the model rounds to bfloat16 was recorded without that
     _tables: list[ArrayWeight] = field(default_factory=list)
+    routing_module: str | None = None  # the parent of the module that last took a top-k
     _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     _reshapes: dict[tuple[Node, Dims], Node] = field(default_factory=dict)
 
     def refusal(self, reason: str) -> UnsupportedError:
+        if self.routing_module and f"{self.scopes[-1][0]}.".startswith(f"{self.routing_module}."):
+            reason = ROUTES  # whatever fails beside a router is a part of the routing
         where = f"module {self.scopes[-1][0]}" if self.scopes[-1][0] else "top level"
         return UnsupportedError(
             f"llmc cannot export this {self.model_type} model: its {where} {reason}. "
@@ -166,7 +170,7 @@ class Recorder:
         return self._nodes[key]
 
     def symbol(self, node: Node, shape: Sequence[int], axis: int) -> Symbol:
-        return Symbol(self, shape, Activation(node, axis))
+        return Symbol(self, shape, Activation(node, axis), torch.int64 if node.dtype == "int" else torch.float32)
 
     def shaped(self, symbol: Symbol, axes: Sequence[int]) -> Node:
         """Returns the symbol's node, with one axis for each of these torch axes."""

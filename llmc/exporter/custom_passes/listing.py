@@ -12,13 +12,18 @@ from llmc.exporter.custom_passes.loading import ENTRY_POINT_GROUP, find_pass, pa
 from llmc.exporter.custom_passes.placing import BUILT_IN, SHARED
 from llmc.inputs.values import suggestion
 from llmc.passes.fuse import Fuse
+from llmc.passes.legalize import Legalize
 from llmc.passes.merge_linears import MergeLinears
 from llmc.passes.quantize import Quantize
 from llmc.passes.rotate import Rotate
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
 
 _CLASSES = dict(
-    zip(BUILT_IN, (Fuse, Rotate, Quantize, MergeLinears, Chunk, SplitHead, AssignCache, Specialize), strict=True)
+    zip(
+        BUILT_IN,
+        (Fuse, Rotate, Quantize, Legalize, MergeLinears, Chunk, SplitHead, AssignCache, Specialize),
+        strict=True,
+    )
 )
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from llmc.exporter.custom_passes.step import CustomStep
 
 SHARED = ("fuse", "rotate", "quantize")
-PER_TARGET = ("merge_linears", "chunk", "split_head", "assign_cache", "specialize")
+PER_TARGET = ("legalize", "merge_linears", "chunk", "split_head", "assign_cache", "specialize")
 BUILT_IN = (*SHARED, *PER_TARGET)
 
 

@@ -20,8 +20,6 @@ from llmc.passes.activations.measuring import Meter, measure
 from llmc.passes.activations.positions import LEAD
 
 _NORMS = ("rms_norm", "layer_norm")
-# Dividing every input of one of these divides its result; for `mul`, dividing either input does.
-_PROPORTIONAL = ("add", "sub", "mul", "neg", "linear", "reshape", "transpose", "slice", "concat")
 _HARMLESS_PEAK = 128  # times a typical token's RMS: 16 bits still leave that token over 50 dB
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 4, 2**14
 _EPSILON_SHARE = 1e-3  # of a token's mean square, the most that a norm's epsilon may come to unnoticed
@@ -49,6 +47,11 @@ class ShrinkFirstToken(Pass):
         lead = next(lead for lead, gain in enumerate(gains, 1) if gain >= 0.75 * max(gains))
         positions = max(self.positions, context.calibration.window, table_positions(program.graph))
         return Program.of(_Shrinking(program.graph, peaks, lead, positions).result())
+
+
+def _passes_factor(node: Node) -> bool:
+    """Whether dividing every input at some positions divides the result there. For `mul`, either input will do."""
+    return node.op == "mul" or (node.traits.proportional and not node.states and node.dtype == "float")
 
 
 class _Peaks(NamedTuple):
@@ -108,23 +111,21 @@ class _Shrinking:
         self._table = table
         self._wanted: dict[Node, float] = {}  # of the nodes whose factor a norm would undo on every path
         for node in reversed(graph.nodes):
-            users = graph.users[node]
-            if users and all(
-                user.op in _NORMS or (user.op in _PROPORTIONAL and user in self._wanted) for user in users
-            ):
+            users = [] if node in graph.outputs.values() else graph.users[node]
+            if users and all(user.op in _NORMS or (_passes_factor(user) and user in self._wanted) for user in users):
                 self._wanted[node] = peaks[node].factor(lead) if node in peaks else 1
 
     def result(self) -> Graph:
         for node in self._graph:
             self._built[node], self._factors[node] = self._rebuild(node)
-        return Graph(self._built[self._graph.output])
+        return self._graph.with_outputs(self._built.__getitem__)
 
     def _rebuild(self, node: Node) -> tuple[Node, float]:
         held = [self._factors[item] for item in node.inputs]
         wanted = self._wanted.get(node, 1)
         if node.op in _NORMS:
             return self._norm(node, held[0]), 1
-        if node.op not in _PROPORTIONAL:
+        if not _passes_factor(node):
             built = self._reading(node, held)
             # A target looks tokens up before it rounds anything, so here alone it pays to divide afterwards.
             return (self._times(built, 1 / wanted, node), wanted) if node.op == "embedding" else (built, 1)

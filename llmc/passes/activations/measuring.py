@@ -30,6 +30,10 @@ class Meter(ABC):
     needs_head: ClassVar[bool] = False
     settings: Any = None  # what else its figures depend on
 
+    def see(self, node: Node, value: Tensor, batch: Batch) -> None:
+        """Integers are measured as floats."""
+        self(node, value.float(), batch)
+
     @abstractmethod
     def __call__(self, node: Node, value: Tensor, batch: Batch) -> None: ...
 
@@ -63,7 +67,7 @@ def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[N
         sequences = [*early, *(sequence for texts, _ in late for sequence in texts)]
         rows = [*(range(len(sequence)) for sequence in early), *(row for _, places in late for row in places)]
         positions = torch.tensor([position for row in rows for position in row])
-        replace(calibration, sequences=sequences).observe(graph, meter, meter.title, meter.needs_head, positions)
+        replace(calibration, sequences=sequences).observe(graph, meter.see, meter.title, meter.needs_head, positions)
         figures = [meter.figures(node) for node in graph]
         with context.cache.put(_KIND, key, meter.title) as folder:
             (folder / _FILE).write_text(json.dumps(figures))

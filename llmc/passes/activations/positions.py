@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.calibration import Calibration
-from llmc.compiler.interpreter import Batch, evaluate, nodes_needed
-from llmc.compiler.ir import Graph, Node
+from llmc.compiler.interpreter import Batch, evaluate
+from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.structure import crop_positions, position_switch
 from llmc.compiler.weights import Weight, slice_rows
 
@@ -171,7 +171,7 @@ def _turning_nodes(attention: Node) -> set[Node]:
 
 class _Projections:
     def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and node.op in ("linear", "attention")
+        return isinstance(node, Node) and bool(node.matrices or node.states)
 
 
 def _tables_at(rope: Node, first_row: int, positions: Tensor, batch: Batch) -> Mapping[Weight, Tensor]:

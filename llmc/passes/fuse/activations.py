@@ -5,7 +5,7 @@ import math
 import torch
 
 from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir import OPS, Graph, Node
+from llmc.compiler.ir import Graph, Node
 from llmc.passes.fuse.norms import scalar
 from llmc.passes.fuse.regions import Replacement, replace_regions
 
@@ -24,7 +24,7 @@ def square_as_product(node: Node) -> Node | None:
 
 
 def _is_pointwise(node: Node) -> bool:
-    return OPS[node.op].elementwise or scalar(node) is not None
+    return node.traits.elementwise or scalar(node) is not None
 
 
 def _recognize(region: Graph) -> Replacement | None:

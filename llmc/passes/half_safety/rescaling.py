@@ -14,12 +14,6 @@ from llmc.passes.half_safety import limits
 from llmc.passes.half_safety.limits import factor_within, refusal
 from llmc.passes.half_safety.meter import NORMS, Figures
 
-# Scaling every input of these ops by one factor scales the result by it.
-_PROPORTIONAL = {
-    *("linear", "rope", "reshape", "transpose", "slice", "concat", "mean"),
-    *("add", "sub", "maximum", "minimum", "neg", "abs", "relu"),
-}
-
 
 class Rescaling:
     """Scales values down just before they would overflow. Later ops carry the factor until a norm cancels it."""
@@ -33,12 +27,12 @@ class Rescaling:
             built, factor = self._rebuild(node)
             self._versions[node, factor], self.factors[node] = built, factor
             self._check_precision(node, factor, node)
-        self.result = Graph(self._unscaled(graph.output, graph.output))
+        self.result = graph.with_outputs(lambda node: self._unscaled(node, node))
 
     def _rebuild(self, node: Node) -> tuple[Node, float]:
         room = min(1.0, factor_within(self._figures[node].peak, limits.LARGEST_VALUE))
         held = [self.factors[item] for item in node.inputs]
-        if node.op in _PROPORTIONAL:
+        if node.traits.proportional and node.dtype == "float":
             factor = min(room, *held)
             return _with_weights_times(self._reading(node, [factor] * len(held)), factor, "bias"), factor
         if node.op == "mul":
@@ -56,7 +50,7 @@ class Rescaling:
             return self._norm(node, room), room
         if node.is_table:
             return _with_weights_times(node, room, "weight"), room
-        if node.op == "embedding":  # the lookup stays on the CPU, in float32
+        if node.traits.lookup_tables and not node.inputs[0].shape:  # the lookup stays on the CPU, in float32
             return _times(node, room, node), room
         built = node.replace(inputs=tuple(self._unscaled(item, node) for item in node.inputs))
         if self._figures[node].peak > limits.LARGEST_FIXED_VALUE:

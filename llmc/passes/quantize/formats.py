@@ -28,8 +28,8 @@ def matrix_users(graph: Graph) -> dict[Weight, list[Node]]:
     """Each matrix with the nodes that read it: two for a tied embedding and head."""
     users = defaultdict(list)
     for node in graph:
-        if node.op in ("linear", "embedding"):
-            users[node.weight].append(node)
+        for weight in node.matrices.values():
+            users[weight].append(node)
     return users
 
 
@@ -51,14 +51,14 @@ class Formats:
         formats: dict[Weight, Format] = {}
         for weight, nodes in users.items():
             if isinstance(weight, QuantizedWeight):
-                _check_grid(weight.grid, nodes[0], capabilities)
+                _check_grid(weight.grid, nodes[0], weight, capabilities)
                 continue
             in_layers = nodes[0].layer is not None
             bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
             if match := self.rule_for(nodes):
                 bits = match.bits
                 group_size = match.group_size or (self.group_size if bits == self.bits else None)
-            formats[weight] = choose_format(nodes[0], bits, group_size, capabilities)
+            formats[weight] = choose_format(nodes[0], bits, group_size, capabilities, weight)
         return formats
 
     def rule_for(self, nodes: list[Node]) -> WeightRule | None:
@@ -66,19 +66,23 @@ class Formats:
         return matching[-1] if matching else None
 
 
-def choose_format(node: Node, bits: int, group_size: GroupSize, capabilities: Capabilities) -> Format:
+def choose_format(
+    node: Node, bits: int, group_size: GroupSize, capabilities: Capabilities, weight: Weight | None = None
+) -> Format:
+    """Returns a format that the targets hold exactly, for `node.weight` or for another `weight` of the node."""
+    weight = weight or node.weight
     if bits > 8:
         if bits not in capabilities.float_bits:
             raise UnsupportedError(f"The chosen targets cannot all store {node.where} as {bits}-bit floats. Use int8.")
         return bits
-    sizes, columns = capabilities.groups.get(bits, ()), node.weight.shape[1]
+    sizes, columns = capabilities.groups.get(bits, ()), weight.shape[1]
     if not sizes:
         raise UnsupportedError(
             f"The chosen targets share no {bits}-bit format for {node.where}. "
             "Choose another precision, or export for them one at a time."
         )
     if group_size is None:
-        smallest = node.weight.size / capabilities.most_scales if capabilities.most_scales else 0
+        smallest = weight.size / capabilities.most_scales if capabilities.most_scales else 0
         grouped = [size for size in sizes if size and columns % size == 0 and size >= smallest]
         # At 4 bits a short last group costs far less accuracy than one scale for the whole row.
         if sizes[0] is None or (not grouped and not capabilities.short_groups and None in sizes):
@@ -89,12 +93,12 @@ def choose_format(node: Node, bits: int, group_size: GroupSize, capabilities: Ca
         size = None if group_size == "channel" else group_size
     signed, stepped = capabilities.signed_scales and bits == 4, capabilities.stepped_scales and size is not None
     grid = Grid(4 if bits == 4 else 8, size, signed, capabilities.bfloat16_scales, stepped)
-    _check_grid(grid, node, capabilities)
+    _check_grid(grid, node, weight, capabilities)
     return grid
 
 
-def _check_grid(grid: Grid, node: Node, capabilities: Capabilities) -> None:
-    sizes, columns = capabilities.groups.get(grid.bits, ()), node.weight.shape[1]
+def _check_grid(grid: Grid, node: Node, weight: Weight, capabilities: Capabilities) -> None:
+    sizes, columns = capabilities.groups.get(grid.bits, ()), weight.shape[1]
     choices = ", ".join(str(size or "channel") for size in sizes)
     if grid.group_size not in sizes:
         raise UnsupportedError(

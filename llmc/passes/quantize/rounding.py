@@ -18,8 +18,7 @@ def rounded(formats: Mapping[Weight, Format]) -> dict[Weight, Weight]:
 
 def with_matrices(graph: Graph, replacements: Mapping[Weight, Weight]) -> Graph:
     def replace(node: Node) -> Node | None:
-        if node.op in ("linear", "embedding") and node.weight in replacements:
-            return node.with_weights(weight=replacements[node.weight])
-        return None
+        changed = {role: replacements[weight] for role, weight in node.matrices.items() if weight in replacements}
+        return node.with_weights(**changed) if changed else None
 
     return graph.rewrite(replace)

@@ -19,8 +19,8 @@ from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, linear_groups
 from llmc.compiler.calibration.store import Store
 from llmc.compiler.code_identity import package_identity
-from llmc.compiler.interpreter import Batch, evaluate, nodes_needed, run_graph
-from llmc.compiler.ir import Graph, Node
+from llmc.compiler.interpreter import Batch, evaluate, run_graph
+from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import for_rough_products
 from llmc.compiler.memory import release_memory
 from llmc.compiler.structure import crop_positions, section_ends, slice_head

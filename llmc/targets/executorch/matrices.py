@@ -12,8 +12,6 @@ from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.quantization import through_int8
 from llmc.targets.executorch.values import Value, binary, constant, narrow, permute, unary, view
 
-WIDEN = "aten._to_copy.default"
-
 
 def linear(lowering: Lowering, node: Node, x: Value) -> Value:
     weight, form = node.weight, lowering.form
@@ -81,4 +79,4 @@ def _look_up(constants: Constants, table: Weight, rows: Value) -> Value:
 
 
 def _widened(x: Value) -> Value:
-    return x if x.dtype == torch.float32 else Value(WIDEN, x.shape, args=(x,))
+    return x if x.dtype == torch.float32 else Value(values.CAST, x.shape, args=(x,))

@@ -21,7 +21,9 @@ def lower(stage: Stage, shape: Shape, form: Form, constants: Constants) -> Metho
     for node in stage.graph:
         rule = _input if node.op == "input" else RULES[node.op]
         value = rule(lowering, node, *(lowered[item] for item in node.inputs))
-        lowered[node] = lowering.rounded_as(node, value) if node.shape and node.op not in _NOT_ROUNDED else value
+        lowered[node] = (
+            lowering.rounded_as(node, value) if node.dtype == "float" and node.op not in _NOT_ROUNDED else value
+        )
     caches = output_names(stage)[1:]
     outputs = [lowered[stage.graph.output], *(lowering.outputs[name] for name in caches)]
     return Method([lowering.inputs[name] for name in input_names(stage)], outputs)

@@ -22,11 +22,11 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_structure
 
 from llmc.targets.executorch import vendor
-from llmc.targets.executorch.matrices import WIDEN
 from llmc.targets.executorch.quantization import CHOOSE_SCALES
-from llmc.targets.executorch.values import Dims, Method, Value, reachable
+from llmc.targets.executorch.values import CAST, TOP_K, Dims, Method, Value, reachable
 
 DELEGATE_CALL = "delegate"  # its arguments are a lowered module and that module's inputs
+_PAIRS = {CHOOSE_SCALES: (torch.float64, torch.int64), TOP_K: (torch.float32, torch.int64)}  # ops with two results
 
 
 class _Signature(ExportGraphSignature):
@@ -99,10 +99,10 @@ class _Builder:
         elif value.op == "getitem":
             node = self.graph.call_function(operator.getitem, args)
         else:
-            kwargs: dict[str, Any] = {"dtype": value.dtype} if value.op == WIDEN else {}
+            kwargs: dict[str, Any] = {"dtype": value.dtype} if value.op == CAST else {}
             node = self.graph.create_node("call_function", self._target(value.op), args, kwargs, f"x{len(self.nodes)}")
-        if value.op == CHOOSE_SCALES:
-            example = tuple(self._shared_fake(value.shape, dtype)[0] for dtype in (torch.float64, torch.int64))
+        if value.op in _PAIRS:
+            example = tuple(self._shared_fake(value.shape, dtype)[0] for dtype in _PAIRS[value.op])
         node.meta["val"], node.meta["tensor_meta"] = example, metadata
         self.nodes[value] = node
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from llmc.compiler.ir import Node
+from llmc.targets.composite import lower_parts
 from llmc.targets.executorch import attention, matrices, values
 from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.rope import rope
@@ -30,29 +31,27 @@ def _averaging_row(size: int) -> Value:
 def _rms_norm(lowering: Lowering, node: Node, x: Value) -> Value:
     squares = _mean(lowering, binary("mul", x, x), len(node.shape))
     y = binary("mul", x, unary("rsqrt", binary("add", squares, float(node.attrs["eps"]))))
-    if node.weights:
-        y = lowering.rounded(y, math.sqrt(node.shape[-1]))
-    for role, op in (("weight", "mul"), ("bias", "add")):
-        if role in node.weights:
-            y = binary(op, y, lowering.constants.floats(node.weights[role]))
-    return y
+    if not node.weights:
+        return y
+    return binary("mul", lowering.rounded(y, math.sqrt(node.shape[-1])), lowering.constants.floats(node.weight))
 
 
-def _layer_norm(lowering: Lowering, node: Node, x: Value) -> Value:
-    return _rms_norm(lowering, node, binary("sub", x, _mean(lowering, x, len(node.shape))))
+def _top_k(_lowering: Lowering, node: Node, x: Value) -> Value:
+    shape = (*x.shape[:-1], node.attrs["k"])
+    both = Value(values.TOP_K, shape, args=(x, node.attrs["k"]))
+    return Value("getitem", shape, torch.int64, (both, 1))
 
 
-def _softplus(_lowering: Lowering, _node: Node, x: Value) -> Value:
-    """relu(x) + log(1 + exp(-|x|)), which cannot overflow."""
-    tail = unary("log", binary("add", unary("exp", unary("neg", unary("abs", x))), 1.0))
-    return binary("add", unary("relu", x), tail)
+def _gather(_lowering: Lowering, _node: Node, x: Value, indices: Value) -> Value:
+    return Value("aten.gather.default", indices.shape, args=(x, len(x.shape) - 1, indices))
 
 
-def _gelu_tanh(_lowering: Lowering, _node: Node, x: Value) -> Value:
-    """x * sigmoid(2u) is x * (1 + tanh(u)) / 2. XNNPACK's own gelu is always the exact one."""
-    factor = 2 * math.sqrt(2 / math.pi)
-    slope = binary("add", binary("mul", binary("mul", x, x), 0.044715 * factor), factor)
-    return binary("mul", x, unary("sigmoid", binary("mul", x, slope)))
+def _max(_lowering: Lowering, node: Node, x: Value) -> Value:
+    return Value("aten.amax.default", (x.shape[0], *node.shape), args=(x, [node.attrs["axis"] + 1], True))
+
+
+def _in_parts(lowering: Lowering, node: Node, *inputs: Value) -> Value:
+    return lower_parts(RULES, lowering, node, *inputs)
 
 
 def _unary(op: str) -> Callable[..., Value]:
@@ -71,15 +70,13 @@ RULES: dict[str, Callable[..., Value]] = {
     "pow": _binary("pow.Tensor_Tensor"),
     "maximum": _binary("maximum.default"),
     "minimum": _binary("minimum.default"),
-    "softplus": _softplus,
-    "gelu_tanh": _gelu_tanh,
-    "silu": lambda _lowering, _node, x: binary("mul", x, unary("sigmoid", x)),
+    # Left whole, these are rounded once under static activations. XNNPACK's own gelu is always the exact one.
+    **dict.fromkeys(("softplus", "silu", "gelu_tanh", "layer_norm"), _in_parts),
     "constant": lambda lowering, node: lowering.constants.floats(node.weight),
     "position": lambda lowering, node: lowering.at_positions(node.weight),
     "embedding": matrices.embedding,
     "linear": matrices.linear,
     "rms_norm": _rms_norm,
-    "layer_norm": _layer_norm,
     "rope": rope,
     "attention": attention.attention,
     "reshape": lambda _lowering, node, x: view(x, -1, *node.shape),
@@ -89,4 +86,10 @@ RULES: dict[str, Callable[..., Value]] = {
     ),
     "concat": lambda _lowering, node, *parts: values.concat(parts, node.attrs["axis"] + 1),
     "mean": lambda lowering, node, x: _mean(lowering, x, node.attrs["axis"] + 1),
+    "max": _max,
+    "softmax": lambda _lowering, _node, x: unary("_softmax", x, -1, False),
+    "top_k": _top_k,
+    "gather": _gather,
+    "to_float": lambda _lowering, _node, x: Value(values.CAST, x.shape, torch.float32, (x,)),
+    "to_int": lambda _lowering, _node, x: Value(values.CAST, x.shape, torch.int64, (unary("round", x),)),
 }

@@ -13,6 +13,8 @@ from torch import Tensor
 
 Dims = tuple[int, ...]
 VIEW = "aten.view_copy.default"
+CAST = "aten._to_copy.default"  # to the value's own dtype
+TOP_K = "aten.topk.default"  # gives values and indices, for `getitem` to pick from
 _MOST_JOINED = 5  # XNNPACK's limit
 _serial = count()
 

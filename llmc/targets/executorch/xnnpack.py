@@ -8,14 +8,23 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from llmc.targets.executorch import vendor
 from llmc.targets.executorch.form import XNNPACK
 from llmc.targets.executorch.programs import DELEGATE_CALL, exported_program
-from llmc.targets.executorch.values import VIEW, Method, Value, reachable
+from llmc.targets.executorch.values import TOP_K, VIEW, Method, Value, reachable
 
-_PORTABLE = ("aten.embedding.default", "aten.erf.default", "aten.pow.Tensor_Tensor")
+_PORTABLE = (
+    "aten.embedding.default",
+    "aten.erf.default",
+    "aten.pow.Tensor_Tensor",
+    "aten.amax.default",
+    "aten.round.default",
+    "aten.gather.default",
+    TOP_K,
+)
 
 
 def delegated(method: Method, store: Any) -> Method:
@@ -23,11 +32,15 @@ def delegated(method: Method, store: Any) -> Method:
     calls = [value for value in reachable(method.outputs) if value.is_call]
     early = _before_the_delegate(calls)
     outer: dict[Value, Value] = {}
+
+    def outside(arg: Any) -> Any:
+        return list(map(outside, arg)) if isinstance(arg, list) else outer.get(arg, arg)
+
     runs = [list(run) for _, run in groupby((call for call in calls if call not in early), _is_portable)]
     for number, run in enumerate(runs):
         if _is_portable(run[0]):
             for call in run:
-                outer[call] = Value(call.op, call.shape, call.dtype, tuple(outer.get(arg, arg) for arg in call.args))
+                outer[call] = Value(call.op, call.shape, call.dtype, tuple(map(outside, call.args)))
             continue
         piece = _piece(run, [call for later in runs[number + 1 :] for call in later], method)
         program = exported_program(piece)
@@ -39,7 +52,9 @@ def delegated(method: Method, store: Any) -> Method:
 
 
 def _is_portable(call: Value) -> bool:
-    return call.op in _PORTABLE
+    """XNNPACK has no integer tensors, other than those inside its quantized products."""
+    on_indices = not _is_quantization(call) and any(value.dtype == torch.int64 for value in (call, *call.operands))
+    return call.op in _PORTABLE or on_indices
 
 
 def _before_the_delegate(calls: list[Value]) -> set[Value]:
@@ -64,7 +79,8 @@ def _piece(run: list[Value], later: list[Value], method: Method) -> Method:
 
 def _is_quantization(value: Value) -> bool:
     """These live inside XNNPACK's matrix product, so a piece repeats them and never passes them on."""
-    return value.op == "getitem" or value.op.startswith("quantized_decomposed.")
+    source = value.args[0] if value.op == "getitem" else value
+    return source.op.startswith("quantized_decomposed.")
 
 
 def _float_operands(call: Value) -> list[Value]:

@@ -34,7 +34,8 @@ class Lowering(OnDemandLowering[str]):
     def add(self, node: Node) -> str:
         """One kernel adds to the residual stream and takes its RMS norm."""
         inputs = [self.value(item) for item in node.inputs]
-        norms = [user for user in self.graph.users[node] if user.op == "rms_norm" and set(user.weights) == {"weight"}]
+        users = self.graph.users.get(node, ())  # the parts of a decomposition are not in the graph
+        norms = [user for user in users if user.op == "rms_norm" and set(user.weights) == {"weight"}]
         vectors = all(item in self._per_token and item.shape == (node.size,) for item in node.inputs)
         if not (norms and vectors):
             return self.builder.op("Add", *inputs)

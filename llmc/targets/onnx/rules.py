@@ -12,7 +12,6 @@ from llmc.compiler.ir import Node
 from llmc.targets.onnx import attention, matrices
 from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
 from llmc.targets.onnx.lowering import Lowering
-from llmc.targets.onnx.rope import rope
 
 
 def _direct(op: str, **attrs: Any) -> Callable[[Lowering, Node], str]:
@@ -42,9 +41,23 @@ def _slice(lowering: Lowering, node: Node) -> str:
     return lowering.builder.slice(lowering.value(node.inputs[0]), axis + 2, start, stop)
 
 
-def _mean(lowering: Lowering, node: Node) -> str:
+def _reduction(op: str, lowering: Lowering, node: Node) -> str:
     axes = lowering.builder.constant([node.attrs["axis"] + 2])
-    return lowering.builder.op("ReduceMean", lowering.value(node.inputs[0]), axes)
+    return lowering.builder.op(op, lowering.value(node.inputs[0]), axes)
+
+
+def _rope(lowering: Lowering, node: Node) -> str:
+    """Only where the attention kernel cannot apply it itself."""
+    parts = node.decomposed()
+    assert parts is not None
+    return lowering.value(parts)
+
+
+def _top_k(lowering: Lowering, node: Node) -> str:
+    builder, x = lowering.builder, lowering.value(node.inputs[0])
+    values, indices = builder.fresh_name(), builder.fresh_name()
+    builder.node("TopK", [x, builder.constant([node.attrs["k"]])], [values, indices], axis=-1)
+    return indices
 
 
 def _transpose(lowering: Lowering, node: Node) -> str:
@@ -69,11 +82,18 @@ RULES: dict[str, Callable[[Lowering, Node], str]] = {
     "linear": matrices.linear,
     "rms_norm": partial(_norm, "SimplifiedLayerNormalization"),
     "layer_norm": partial(_norm, "LayerNormalization"),
-    "rope": rope,
+    "rope": _rope,
     "attention": lambda lowering, node: lowering.shaped(attention.flat_attention(lowering, node), node.shape),
     "reshape": _reshape,
     "transpose": _transpose,
     "slice": _slice,
     "concat": lambda lowering, node: _direct("Concat", axis=node.attrs["axis"] + 2)(lowering, node),
-    "mean": _mean,
+    "mean": partial(_reduction, "ReduceMean"),
+    "sum": partial(_reduction, "ReduceSum"),
+    "max": partial(_reduction, "ReduceMax"),
+    "softmax": _direct("Softmax", axis=-1),
+    "top_k": _top_k,
+    "gather": _direct("GatherElements", axis=-1),
+    "to_float": lambda lowering, node: lowering.builder.cast(lowering.value(node.inputs[0]), np.float32),
+    "to_int": lambda lowering, node: lowering.builder.cast(_direct("Round")(lowering, node), np.int64),
 }

@@ -20,9 +20,11 @@ _ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "int64": "i64", "int32": "
 _OPSETS = {
     **dict.fromkeys(("Broadcast", "CumSum", "ShapeOf"), 3),
     **dict.fromkeys(("Range", "SoftPlus", "Swish"), 4),
-    **dict.fromkeys(("Assign", "MVN", "ReadValue"), 6),
+    "Round": 5,
+    **dict.fromkeys(("Assign", "GatherElements", "MVN", "ReadValue"), 6),
     "Gelu": 7,
     **dict.fromkeys(("Gather", "Slice", "Softmax"), 8),
+    "TopK": 11,
     "ScaledDotProductAttention": 13,
 }
 _DECOMPRESSION = '<rt_info><attribute name="decompression" version="0"/></rt_info>'
@@ -103,6 +105,12 @@ class IrBuilder:
     def split(self, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
         first = self._layer("VariadicSplit", [x, self.constant(axis), self.constant(sizes)], {}, outputs=len(sizes))
         return [Value(first.layer, first.port + index) for index in range(len(sizes))]
+
+    def top_indices(self, x: Value, axis: int, k: int) -> Value:
+        """Returns int32 indices, the largest value's first."""
+        attrs = {"axis": axis, "mode": "max", "sort": "value", "index_element_type": "i32", "stable": True}
+        values = self._layer("TopK", [x, self.constant(k)], attrs, outputs=2)
+        return Value(values.layer, values.port + 1)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)

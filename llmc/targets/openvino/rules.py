@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -55,9 +56,21 @@ def _slice(lowering: Lowering, node: Node) -> Value:
     return lowering.builder.slice(x, axis + 2, *span)
 
 
-def _mean(lowering: Lowering, node: Node) -> Value:
+def _reduction(op: str, lowering: Lowering, node: Node) -> Value:
     axes = lowering.builder.constant([node.attrs["axis"] + 2])
-    return lowering.builder.op("ReduceMean", lowering.value(node.inputs[0]), axes, keep_dims=True)
+    return lowering.builder.op(op, lowering.value(node.inputs[0]), axes, keep_dims=True)
+
+
+def _along_last_axis(op: str, lowering: Lowering, node: Node) -> Value:
+    return _direct(op, axis=len(node.shape) + 1)(lowering, node)
+
+
+def _top_k(lowering: Lowering, node: Node) -> Value:
+    return lowering.builder.top_indices(lowering.value(node.inputs[0]), len(node.shape) + 1, node.attrs["k"])
+
+
+def _to_int(lowering: Lowering, node: Node) -> Value:
+    return lowering.builder.convert(_direct("Round", mode="half_to_even")(lowering, node), "i32")
 
 
 def _transpose(lowering: Lowering, node: Node) -> Value:
@@ -90,5 +103,12 @@ RULES: dict[str, Callable[[Lowering, Node], Value]] = {
     "transpose": _transpose,
     "slice": _slice,
     "concat": lambda lowering, node: _direct("Concat", axis=node.attrs["axis"] + 2)(lowering, node),
-    "mean": _mean,
+    "mean": partial(_reduction, "ReduceMean"),
+    "sum": partial(_reduction, "ReduceSum"),
+    "max": partial(_reduction, "ReduceMax"),
+    "softmax": partial(_along_last_axis, "Softmax"),
+    "top_k": _top_k,
+    "gather": partial(_along_last_axis, "GatherElements"),
+    "to_float": _direct("Convert", destination_type="f32"),
+    "to_int": _to_int,
 }

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llmc.compiler.ir import Node
+from llmc.targets.composite import lower_parts
 from llmc.targets.qnn import attention, matrices
 from llmc.targets.qnn.builder import Value
 from llmc.targets.qnn.grids import PROBABILITY, SIGNED_UNIT, Affine, activation_grid
 from llmc.targets.qnn.lowering import Lowering
-from llmc.targets.qnn.rope import rope
 
 Rule = Callable[..., Value]  # (lowering, node, *inputs)
 
@@ -30,25 +30,16 @@ def _rms_norm(lowering: Lowering, node: Node, x: Value) -> Value:
     return y if len(node.shape) == 1 else lowering.shaped(y, node.shape)
 
 
-def _layer_norm(lowering: Lowering, node: Node, x: Value) -> Value:
-    """The NPU's own LayerNormalization takes no 16-bit gain."""
-    builder = lowering.builder
-    mean = builder.op("ReduceMean", x.grid, x, builder.onnx.constant([len(node.shape) + 1]))
-    return _rms_norm(lowering, node, builder.op("Sub", Affine.covering(-x.grid.peak, x.grid.peak), x, mean))
+def _in_parts(lowering: Lowering, node: Node, *inputs: Value) -> Value:
+    return lower_parts(RULES, lowering, node, *inputs)
 
 
-def _silu(lowering: Lowering, node: Node, x: Value) -> Value:
-    return lowering.builder.op("Mul", activation_grid(node), x, lowering.builder.op("Sigmoid", PROBABILITY, x))
+def _reduction(op: str) -> Rule:
+    def rule(lowering: Lowering, node: Node, x: Value) -> Value:
+        axes = lowering.builder.onnx.constant([node.attrs["axis"] + 2])
+        return lowering.builder.op(op, activation_grid(node), x, axes)
 
-
-def _rsqrt(lowering: Lowering, node: Node, x: Value) -> Value:
-    root = lowering.builder.op("Sqrt", Affine.covering(0, x.grid.high**0.5), x)
-    return lowering.builder.op("Div", activation_grid(node), lowering.builder.filled(1.0), root)
-
-
-def _mean(lowering: Lowering, node: Node, x: Value) -> Value:
-    axes = lowering.builder.onnx.constant([node.attrs["axis"] + 2])
-    return lowering.builder.op("ReduceMean", activation_grid(node), x, axes)
+    return rule
 
 
 def _slice(lowering: Lowering, node: Node, x: Value) -> Value:
@@ -59,7 +50,8 @@ def _transpose(lowering: Lowering, node: Node, x: Value) -> Value:
     return lowering.builder.transpose(x, 0, 1, *(axis + 2 for axis in node.attrs["order"]))
 
 
-# Left out: the compiler refuses `erf`, and its integer `log` and `softplus` are far from the true functions.
+# Left out: the compiler refuses `erf`, its integer `log` and `softplus` are far from the true functions, and its
+# LayerNormalization takes no 16-bit gain.
 RULES: dict[str, Rule] = {
     **{op.lower(): _direct(op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Exp", "Sqrt", "Relu")},
     "maximum": _direct("Max"),
@@ -68,19 +60,20 @@ RULES: dict[str, Rule] = {
     "gelu_tanh": _direct("Gelu", approximate="tanh"),
     "sigmoid": _direct("Sigmoid", PROBABILITY),
     "tanh": _direct("Tanh", SIGNED_UNIT),
-    "silu": _silu,
-    "rsqrt": _rsqrt,
+    "silu": _in_parts,  # sigmoid's grid is fixed, so there is nothing more to measure
     "constant": lambda lowering, node: lowering.builder.stored(node.weight),
     "position": lambda lowering, node: lowering.at_positions(node.weight, node.shape),
     "embedding": matrices.embedding,
     "linear": matrices.linear,
     "rms_norm": _rms_norm,
-    "layer_norm": _layer_norm,
-    "rope": rope,
+    "rope": _in_parts,  # its one range covers every angle, which calibration alone does not
     "attention": attention.attention,
     "reshape": lambda lowering, node, x: lowering.shaped(x, node.shape),
     "transpose": _transpose,
     "slice": _slice,
     "concat": lambda lowering, node, *parts: _direct("Concat", axis=node.attrs["axis"] + 2)(lowering, node, *parts),
-    "mean": _mean,
+    "mean": _reduction("ReduceMean"),
+    "sum": _reduction("ReduceSum"),
+    "max": _reduction("ReduceMax"),
+    "softmax": _direct("Softmax", PROBABILITY, axis=-1),
 }

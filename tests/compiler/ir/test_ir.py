@@ -31,7 +31,7 @@ def graph():
 @pytest.mark.parametrize(
     ("op", "shapes", "attrs", "weights", "problem"),
     [
-        ("softmax", [(4,)], {}, {}, "unknown op 'softmax' at here"),
+        ("cumsum", [(4,)], {}, {}, "unknown op 'cumsum' at here"),
         ("add", [(4,)], {}, {}, "takes 2 inputs"),
         ("add", [(4,), (3,)], {}, {}, "matching sizes"),
         ("add", [(1, 4), (4,)], {}, {}, "one rank"),
@@ -130,7 +130,7 @@ def two_in_one_slot(x):
 @pytest.mark.parametrize(
     ("build", "problem"),
     [
-        (lambda x: Node("relu", x.inputs), r"only an embedding may read the token ids:\n  %1 = relu\(%0\)"),
+        (lambda x: Node("to_float", x.inputs), r"only an embedding may read the token ids:\n  %1 = to_float\(%0\)"),
         (lambda x: Node("add", (x, Node("relu", (constant(ones(4)),)))), "a constant may only be one operand"),
         (lambda x: Node("add", (x, embedded())), "has 2 inputs"),
         (lambda x: x.reshaped((2, 2)), "must end in one vector"),

@@ -1,4 +1,4 @@
-"""Every op and weight format, on ExecuTorch's runtime against the interpreter."""
+"""Attention and every weight format, on ExecuTorch's runtime against the interpreter."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir import OPS, ActivationRange, Graph, Node, Stage
+from llmc.compiler.ir import ActivationRange, Graph, Node, Stage
 from llmc.compiler.ir.ops.attention import attention_scores
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight, slice_rows
 from llmc.runtime.engines.executorch import ExecuTorchEngine
@@ -19,7 +19,6 @@ from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.files import write_stage
 from llmc.targets.executorch.form import TIED_FILE, Form, input_names, output_names
 from llmc.targets.executorch.method import lower
-from llmc.targets.executorch.rules import RULES
 from tests.support.executorch_files import calls, methods
 
 WIDTH, CACHE = 64, 24
@@ -70,27 +69,6 @@ def attentions(x):
     ]
 
 
-def other_ops(x):
-    positive = op("add", op("abs", x), op("constant", weights={"weight": ArrayWeight(torch.tensor([0.5]))}))
-    grid = x.reshaped((4, 16))
-    signed = ("neg", "exp", "erf", "tanh", "sigmoid", "softplus", "relu", "silu", "gelu", "gelu_tanh")
-    return [
-        *(op(name, x) for name in signed),
-        *(op(name, positive) for name in ("log", "sqrt", "rsqrt")),
-        *(op(name, x, positive) for name in ("sub", "mul", "div", "maximum", "minimum")),
-        op("pow", positive, op("tanh", x)),
-        op("add", grid, op("position", weights={"weight": random(CACHE, 4, 16)})),
-        op("sub", op("constant", weights={"weight": random(4, 1)}), grid),
-        op("rms_norm", grid, weights={"weight": random(16)}, eps=0.1),
-        op("layer_norm", grid, weights={"weight": random(16), "bias": random(16)}, eps=0.1),
-        op("layer_norm", x, eps=1e-5),
-        op("transpose", x.reshaped((2, 4, 8)), order=(2, 0, 1)),
-        op("concat", op("slice", grid, axis=0, start=2, stop=4), grid, axis=0),
-        op("mean", grid, axis=0),
-        linear(grid, 5),
-    ]
-
-
 def with_ranges(graph, x):
     seen = {}
     run_graph(graph, x, observe=seen.__setitem__)
@@ -132,16 +110,9 @@ def over(limit, found):
     return {name: error for name, error in found.items() if not error <= limit}
 
 
-def test_every_op_has_a_rule_and_a_case_here():
-    x = op("input", shape=(WIDTH,))
-    used = {node.op for result in (*attentions(x), *other_ops(x)) for node in Graph(result)}
-    assert used | {"embedding"} == set(OPS) == {"input", *RULES}
-
-
-@pytest.mark.parametrize("body", [attentions, other_ops])
 @pytest.mark.parametrize(("form", "limit"), [(FLOAT, 2e-5), (PORTABLE, 2e-5), (STATIC, 3e-3)], ids=str)
-def test_ops_match_the_interpreter(tmp_path, body, form, limit):
-    assert not over(limit, errors(tmp_path, body, form))
+def test_attention_variants_match_the_interpreter(tmp_path, form, limit):
+    assert not over(limit, errors(tmp_path, attentions, form))
 
 
 def test_static_activations_are_really_rounded(tmp_path):

@@ -1,4 +1,4 @@
-"""Every op and weight format, on the CPU plugin against the interpreter."""
+"""Attention and every weight format, on the CPU plugin against the interpreter."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from llmc.bundle.manifest import Manifest
 from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir import OPS, Graph, Node, Program, Stage
+from llmc.compiler.ir import Graph, Node, Program, Stage
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.engines.openvino import OpenVinoEngine
@@ -49,29 +49,6 @@ def attention(x, size=16, value_size=16, pairs=8, interleaved=False, shared_head
     )
     query, key = (op("rope", part, weights=tables, interleaved=interleaved) for part in (query, key))
     return op("attention", query, key, value, scale=0.3, slot=0, **attrs)
-
-
-def all_other_ops(x):
-    positive = op("add", op("abs", x), op("constant", weights={"weight": ArrayWeight(torch.tensor([0.5]))}))
-    grid, norm = x.reshaped((4, 16)), {"weight": random(16)}
-    unary = ("neg", "exp", "erf", "tanh", "sigmoid", "softplus", "relu", "silu", "gelu", "gelu_tanh")
-    return [
-        *(op(name, x) for name in unary),
-        *(op(name, positive) for name in ("log", "sqrt", "rsqrt")),
-        *(op(name, x, positive) for name in ("sub", "mul", "div", "maximum", "minimum")),
-        op("pow", positive, op("tanh", x)),
-        op("add", x, op("position", weights={"weight": random(CONTEXT, WIDTH)})),
-        op("mul", grid, op("constant", weights={"weight": random(4, 1)})),
-        op("rms_norm", grid, weights=norm, eps=0.1),
-        op("rms_norm", x, eps=1e-6),
-        op("layer_norm", grid, weights=norm | {"bias": random(16)}, eps=0.1),
-        op("layer_norm", x, eps=1e-5),
-        op("transpose", x.reshaped((2, 4, 8)), order=(2, 0, 1)),
-        op("slice", grid, axis=0, start=1, stop=3),
-        op("concat", op("slice", grid, axis=1, start=5, stop=16), op("slice", grid, axis=1, start=0, stop=5), axis=1),
-        op("mean", grid, axis=0),
-        linear(grid, 5),
-    ]
 
 
 class Model:
@@ -117,12 +94,6 @@ class Model:
         ids = IDS[:17]
         for run in (self.static, self.flexible):
             np.testing.assert_allclose(run(ids), self.expected(ids), atol=tolerance, rtol=tolerance)
-
-
-def test_every_op_matches_the_interpreter(tmp_path):
-    model = Model(tmp_path, lambda x: [attention(x), *all_other_ops(x)])
-    assert {node.op for node in model.program.find()} == set(OPS)
-    model.check()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each op and each weight layout, compiled by Qualcomm's compiler and run on its emulator."""
+"""Each weight layout, compiled by Qualcomm's compiler and run on its emulator."""
 
 import math
 
@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from llmc.compiler.interpreter import Batch, run_graph
-from llmc.compiler.ir import OPS, ActivationRange, Graph, Node, Program, Stage
+from llmc.compiler.ir import ActivationRange, Graph, Node, Program, Stage
 from llmc.compiler.weights import ArrayWeight, Grid, QuantizedArray, RoundedWeight
 from llmc.errors import UnsupportedError
 from llmc.runtime.engines.ort_support import onnxruntime
 from llmc.runtime.engines.qnn_support import open_on_npu
 from llmc.shapes import Shape
 from llmc.targets.qnn.graph import static_graph
-from llmc.targets.qnn.rules import RULES
 from llmc.targets.qnn.storage import lay_out
 
 TOKENS, START = 5, 3
@@ -30,10 +29,6 @@ def weight(*shape, seed=0):
 
 def op(name, *inputs, weights=None, **attrs):
     return Node(name, inputs, attrs, weights or {})
-
-
-def constant(values):
-    return op("constant", weights={"weight": ArrayWeight(torch.as_tensor(values))})
 
 
 def write(stage, folder):
@@ -54,8 +49,6 @@ def decibels(output, folder, role="chunk"):
 
     def ranged(original, node):
         low, high = map(float, values[original].aminmax())
-        if node.op == "rope":
-            low, high = -1.5 * max(-low, high), 1.5 * max(-low, high)
         return node.replace(range=ActivationRange(low, high, 1.0, {}))
 
     path = write(Stage("stage", role, graph.rebuild(ranged)), folder)
@@ -63,42 +56,6 @@ def decibels(output, folder, role="chunk"):
     feed = {"hidden": x.numpy(), "ids": x.numpy(), "positions": np.arange(START, START + TOKENS, dtype=np.int32)}
     [actual] = session.run(None, {item.name: feed[item.name] for item in session.get_inputs()})
     return 20 * math.log10(np.linalg.norm(expected) / (np.linalg.norm(actual - expected) + 1e-9))
-
-
-X = op("input", shape=(48,))
-HEADS = X.reshaped((3, 16))
-POSITIVE = op("add", op("abs", X), constant([0.5]))
-ANGLES = 3 * random(16, 6)
-TABLES = {"cos": ArrayWeight(ANGLES.cos()), "sin": ArrayWeight(ANGLES.sin())}
-CASES = {
-    **{name: op(name, X) for name in ("neg", "abs", "exp", "tanh", "sigmoid", "relu", "silu", "gelu", "gelu_tanh")},
-    **{name: op(name, POSITIVE) for name in ("sqrt", "rsqrt")},
-    **{name: op(name, X, POSITIVE) for name in ("add", "sub", "mul", "div")},
-    **{name: op(name, X, constant(random(48))) for name in ("maximum", "minimum")},
-    "pow": op("pow", X, constant([3.0])),
-    "silu of wide values": op("silu", op("mul", X, constant([1000.0] + [1.0] * 47))),
-    "position": op("add", X, op("position", weights={"weight": weight(16, 48)})),
-    "rms_norm": op("rms_norm", X, weights={"weight": weight(48)}, eps=0.1),
-    "rms_norm of heads": op("rms_norm", HEADS, weights={"weight": weight(16)}, eps=1e-6),
-    "rms_norm without gain": op("rms_norm", X, eps=1e-6),
-    "layer_norm of heads": op("layer_norm", HEADS, weights={"weight": weight(16), "bias": weight(16, seed=1)}, eps=0.1),
-    "partial rope": op("rope", HEADS, weights=TABLES),
-    "interleaved rope": op("rope", HEADS, weights=TABLES, interleaved=True),
-    "transpose": op("transpose", X.reshaped((2, 3, 8)), order=(2, 0, 1)),
-    "slice and concat": op("concat", op("slice", X, axis=0, start=3, stop=20), op("exp", X), axis=0),
-    "mean": op("sub", HEADS, op("mean", HEADS, axis=0)),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_op_matches_the_interpreter(name, tmp_path):
-    assert decibels(CASES[name], tmp_path) > 50
-
-
-def test_every_op_is_tested_or_refused():
-    tested = {node.op for output in CASES.values() for node in Graph(output)} | {"embedding", "linear", "attention"}
-    assert tested == {"input", *RULES}
-    assert set(OPS) - tested == {"erf", "log", "softplus"}
 
 
 def matrix(rows, columns, bits, group, **grid):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -52,7 +53,9 @@ def _concat(_: Step, node: Node, *parts: Tensor) -> Tensor:
     return torch.cat(parts, node.attrs["axis"] + 1)
 
 
-define("reshape", Op(1, _reshape_shape, _reshape, {"shape": REQUIRED}))
-define("transpose", Op(1, _transpose_shape, _transpose, {"order": REQUIRED}))
-define("slice", Op(1, _slice_shape, _slice, {"axis": REQUIRED, "start": REQUIRED, "stop": REQUIRED}))
-define("concat", Op(None, _concat_shape, _concat, {"axis": REQUIRED}))
+_layout_op = partial(Op, moves_values=True, proportional=True)
+
+define("reshape", _layout_op(1, _reshape_shape, _reshape, {"shape": REQUIRED}))
+define("transpose", _layout_op(1, _transpose_shape, _transpose, {"order": REQUIRED}))
+define("slice", _layout_op(1, _slice_shape, _slice, {"axis": REQUIRED, "start": REQUIRED, "stop": REQUIRED}))
+define("concat", _layout_op(None, _concat_shape, _concat, {"axis": REQUIRED}))

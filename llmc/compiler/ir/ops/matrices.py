@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from llmc.compiler.ir.node import Node, Op, define
+from llmc.compiler.ir.node import Node, Op, Rotation, define
 from llmc.compiler.ir.signature import Dims, Signature, Step, expect
 
 
@@ -32,5 +32,28 @@ def _linear(step: Step, node: Node, x: Tensor) -> Tensor:
     return with_bias(step, node, step.project(x, node.weight))
 
 
-define("embedding", Op(1, _embedding_shape, _embedding, weights=("weight",), lookup_tables=("weight",)))
-define("linear", Op(1, _linear_shape, _linear, weights=("weight",), optional_weights=("bias",), matrices=("weight",)))
+define(
+    "embedding",
+    Op(
+        1,
+        _embedding_shape,
+        _embedding,
+        weights=("weight",),
+        lookup_tables=("weight",),
+        integer_inputs=(0,),
+        rotation=Rotation(tables=("weight",)),
+    ),
+)
+define(
+    "linear",
+    Op(
+        1,
+        _linear_shape,
+        _linear,
+        weights=("weight",),
+        optional_weights=("bias",),
+        matrices=("weight",),
+        proportional=True,
+        rotation=Rotation(readers=("weight",), writers=("weight", "bias")),
+    ),
+)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from llmc.compiler.ir.node import Node, Op, define
+from llmc.compiler.ir.node import Node, Op, Rotation, define
 from llmc.compiler.ir.signature import Dims, Signature, Step, expect
 
 
@@ -41,5 +41,14 @@ def _position(step: Step, node: Node) -> Tensor:
 
 define(
     "position",
-    Op(0, _shape, _position, {"switch": 0}, ("weight",), position_tables=("weight",), features=switch_features),
+    Op(
+        0,
+        _shape,
+        _position,
+        {"switch": 0},
+        ("weight",),
+        position_tables=("weight",),
+        rotation=Rotation(tables=("weight",)),
+        features=switch_features,
+    ),
 )

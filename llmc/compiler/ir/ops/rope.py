@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from llmc.compiler.ir.building import Builder
 from llmc.compiler.ir.node import Node, Op, define
 from llmc.compiler.ir.ops.position import check_switch, switch_features, table_rows
 from llmc.compiler.ir.signature import Dims, Signature, Step, expect
@@ -29,6 +30,23 @@ def _rope(step: Step, node: Node, x: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
+def _decomposed(node: Node) -> Node:
+    op, [x], (heads, size) = Builder(node), node.inputs, node.shape
+    pairs, switch = node.weights["cos"].shape[1], node.attrs["switch"]
+    turned, axis, width = x, 1, pairs
+    if node.attrs["interleaved"]:
+        turned, axis, width = op.reshape(op.slice(x, 1, 0, 2 * pairs), heads, pairs, 2), 2, 1
+    tables = (op("position", weights={"weight": node.weights[role]}, switch=switch) for role in ("cos", "sin"))
+    cos, sin = (op.reshape(table, *(1, pairs, 1)[: axis + 1]) for table in tables)
+    a, b = op.slice(turned, axis, 0, width), op.slice(turned, axis, width, 2 * width)
+    parts = [op("sub", op("mul", a, cos), op("mul", b, sin)), op("add", op("mul", b, cos), op("mul", a, sin))]
+    if node.attrs["interleaved"]:
+        parts = [op.reshape(op("concat", *parts, axis=2), heads, 2 * pairs)]
+    if 2 * pairs < size:
+        parts.append(op.slice(x, 1, 2 * pairs, size))
+    return parts[0] if len(parts) == 1 else op("concat", *parts, axis=1)
+
+
 define(
     "rope",
     Op(
@@ -38,6 +56,8 @@ define(
         {"interleaved": False, "switch": 0},
         ("cos", "sin"),
         position_tables=("cos", "sin"),
+        decompose=_decomposed,
+        proportional=True,
         features=switch_features,
     ),
 )

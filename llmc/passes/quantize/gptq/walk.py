@@ -13,8 +13,7 @@ import torch
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, Stream, linear_groups
 from llmc.compiler.code_identity import package_identity
-from llmc.compiler.interpreter import nodes_needed
-from llmc.compiler.ir import Graph, Node
+from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import rough_dtype
 from llmc.compiler.memory import release_memory
 from llmc.compiler.structure import crop_positions, head_of, section_ends

@@ -16,8 +16,7 @@ from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, Stream
 from llmc.compiler.calibration.cost import body_groups, observation_bytes
 from llmc.compiler.code_identity import package_identity
-from llmc.compiler.interpreter import nodes_needed
-from llmc.compiler.ir import Graph, Node, Program
+from llmc.compiler.ir import Graph, Node, Program, nodes_needed
 from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import crop_positions, section_ends
