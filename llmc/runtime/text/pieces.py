@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmc.runtime.text.tokenizer import Detokenizer, Tokenizer
+from llmc.runtime.text.detokenizer import Detokenizer
+from llmc.runtime.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -17,59 +18,76 @@ class Piece:
 
 
 class PieceWriter:
-    def __init__(self, tokenizer: Tokenizer | None, stop_strings: Sequence[str]) -> None:
-        self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
+    """A stop string is sought in the reply's text, and in that text with the special tokens spelled out."""
+
+    def __init__(self, tokenizer: Tokenizer | None, stop_strings: Sequence[str], after: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, after) if tokenizer else None
         self._stop_strings = stop_strings
-        self._held: list[Piece] = []
+        self._held: list[tuple[Piece, str]] = []  # each with its spelling, if it is a special token
         self.stopped = False
 
     def push(self, token_id: int) -> list[Piece]:
-        """The pieces that are settled, now that this token is known."""
-        if self._detokenizer is None:
+        """Returns the pieces that are settled, now that this token is known."""
+        if self._tokenizer is None or self._detokenizer is None:
             return [Piece(token_id, "")]
-        self._held.append(Piece(token_id, self._detokenizer.push(token_id)))
+        if self._stop_strings and self._tokenizer.spelling(token_id) is None:
+            spelled = self._tokenizer.decode([token_id], special_tokens=True)
+            self._held.append((Piece(token_id, self._detokenizer.flush()), spelled))
+        else:
+            self._held.append((Piece(token_id, self._detokenizer.push(token_id)), ""))
+        if self._cut_at_stop():
+            return self._release(len(self._held))
         # The last piece stays while a character is open, to carry the remains if the reply ends here.
         ready = len(self._held) - bool(self._detokenizer.waiting)
-        if self._stop_strings:
-            text = "".join(piece.text for piece in self._held)
-            if self._cut_at_stop(text):
-                return self._release(len(self._held))
-            ready = min(ready, self._pieces_within(len(text) - self._open_match(text)))
-        return self._release(ready)
+        return self._release(min(ready, *map(self._before_open_match, self._views())))
 
     def finish(self) -> list[Piece]:
         if self._detokenizer and self._held:
-            last = self._held.pop()
-            self._held.append(Piece(last.id, last.text + self._detokenizer.flush()))
-            self._cut_at_stop("".join(piece.text for piece in self._held))
+            last, spelled = self._held.pop()
+            self._held.append((Piece(last.id, last.text + self._detokenizer.flush()), spelled))
+            self._cut_at_stop()
         return self._release(len(self._held))
 
     def _release(self, count: int) -> list[Piece]:
         ready, self._held = self._held[:count], self._held[count:]
-        return ready
+        return [piece for piece, _ in ready]
 
-    def _pieces_within(self, characters: int) -> int:
-        for index, piece in enumerate(self._held):
-            characters -= len(piece.text)
-            if characters < 0:
-                return index
-        return len(self._held)
+    def _views(self) -> tuple[list[str], list[str]]:
+        """Returns the held pieces' texts, without and with the special tokens."""
+        return [piece.text for piece, _ in self._held], [piece.text + spelled for piece, spelled in self._held]
 
-    def _open_match(self, text: str) -> int:
-        """The length of the longest end of `text` that begins a stop string."""
-        for start in range(len(text)):
+    def _before_open_match(self, texts: list[str]) -> int:
+        """Returns how many pieces lie wholly before any end of the text that begins a stop string."""
+        text = "".join(texts)
+        for start in range(len(text) if self._stop_strings else 0):
             if any(stop.startswith(text[start:]) for stop in self._stop_strings):
-                return len(text) - start
-        return 0
+                return _locate(texts, start)[0]
+        return len(texts)
 
-    def _cut_at_stop(self, text: str) -> bool:
-        found = [index for stop in self._stop_strings if (index := text.find(stop)) >= 0]
+    def _cut_at_stop(self) -> bool:
+        found = [
+            _locate(texts, start)
+            for texts in self._views()
+            for stop in self._stop_strings
+            if (start := "".join(texts).find(stop)) >= 0
+        ]
         if found:
             self.stopped = True
-            left, kept = min(found), []
-            for piece in self._held:
-                if left > 0:
-                    kept.append(Piece(piece.id, piece.text[:left]))
-                left -= len(piece.text)
-            self._held = kept
+            index, offset = min(found)
+            last = self._held[index][0]
+            self._held = self._held[:index]
+            if text := last.text[:offset]:
+                self._held.append((Piece(last.id, text), ""))
+            while self._held and not (self._held[-1][0].text or self._held[-1][1]):  # the stop string's first bytes
+                self._held.pop()
         return self.stopped
+
+
+def _locate(texts: list[str], position: int) -> tuple[int, int]:
+    """Returns which of the texts holds this character of their concatenation, and where."""
+    index = 0
+    while position >= len(texts[index]):
+        position -= len(texts[index])
+        index += 1
+    return index, position

@@ -4,37 +4,38 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from llmc.bundle.folder import read_json_object
 from llmc.errors import InputError
-
-if TYPE_CHECKING:
-    from llmc.runtime.text.chat_template import ChatTemplate
+from llmc.runtime.text.chat_template import ChatTemplate, Tools
+from llmc.runtime.text.messages import Messages
 
 TOKENIZER_NAME = "tokenizer.json"
 TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
 CHAT_TEMPLATE_NAME = "chat_template.jinja"
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 GENERATION_CONFIG_NAME = "generation_config.json"
+DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 
-Messages = Sequence[Mapping[str, Any]]
-
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# Cutting a text changes only the tokens near the cut. So its start proves it too long, given this margin.
+_CUT_MARGIN = 1024
+_LOOKAHEAD = 256  # characters, enough for any added token
+_WHITESPACE = re.compile(r"\s*")
 
 
 class Tokenizer:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
         config = read_json_object(folder / TOKENIZER_CONFIG_NAME)
-        template = folder / CHAT_TEMPLATE_NAME
+        files = {file.stem: file for file in sorted((folder / NAMED_TEMPLATES_FOLDER).glob("*.jinja"))}
+        files[DEFAULT_TEMPLATE] = folder / CHAT_TEMPLATE_NAME
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_NAME))
-            self._template_source = template.read_bytes().decode() if template.is_file() else None
+            self._sources = {name: file.read_bytes().decode() for name, file in files.items() if file.is_file()}
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"Cannot read the tokenizer in {folder}: {error}. Export the bundle again.") from error
         self._backend.no_truncation()
@@ -46,6 +47,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
         self.vocab_size = max(self._backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        self._templates: dict[str, ChatTemplate] = {}
 
     @staticmethod
     def exists(folder: str | os.PathLike[str]) -> bool:
@@ -53,7 +55,13 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
+        return DEFAULT_TEMPLATE in self._sources
+
+    @property
+    def eos_id(self) -> int | None:
+        """The id of the tokenizer's own `eos_token`."""
+        token = self.special_tokens.get("eos_token")
+        return self._backend.token_to_id(token) if token else None
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds what the model expects around raw text, such as a start token."""
@@ -62,6 +70,22 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"The text is not valid Unicode at character {error.start}. Give it as UTF-8.") from error
         return self._backend.encode(text, add_special_tokens=special_tokens).ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the start of `text` already has more tokens than this. It encodes no more than it needs to tell.
+
+        No ratio of characters to tokens would do, since one token may swallow any amount of whitespace.
+        """
+        enough = tokens + _CUT_MARGIN
+        cut = max(2 * enough, 2**14)
+        while cut + _LOOKAHEAD < len(text):
+            # What follows a run of whitespace may swallow it, so a run at the cut is shortened and its end is kept.
+            run = _WHITESPACE.match(text, cut)
+            end = run.end() if run else cut
+            if len(self.encode(text[:cut] + text[end : end + _LOOKAHEAD], special_tokens=False)) > enough:
+                return True
+            cut *= 2
+        return False
 
     def encode_prompt(self, text: str) -> list[int]:
         """Raw text with one start token, even where the text spells it out already."""
@@ -74,49 +98,43 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not special_tokens)
 
-    def render_chat(self, messages: Messages, generation_prompt: bool = True) -> str:
-        return self._template.render(messages, generation_prompt)
+    def render_chat(
+        self,
+        messages: Messages,
+        generation_prompt: bool = True,
+        *,
+        tools: Tools | None = None,
+        template: str | None = None,
+    ) -> str:
+        """`template` names one of several. As in transformers, it is `tool_use` by default when there are tools."""
+        if template is None:
+            template = TOOL_TEMPLATE if tools is not None and TOOL_TEMPLATE in self._sources else DEFAULT_TEMPLATE
+        return self._template(template).render(messages, generation_prompt, tools)
 
-    def encode_chat(self, messages: Messages, generation_prompt: bool = True) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Messages,
+        generation_prompt: bool = True,
+        *,
+        tools: Tools | None = None,
+        template: str | None = None,
+    ) -> list[int]:
         # The template writes the start token itself, if the model wants one.
-        return self.encode(self.render_chat(messages, generation_prompt), special_tokens=False)
+        text = self.render_chat(messages, generation_prompt, tools=tools, template=template)
+        return self.encode(text, special_tokens=False)
 
     def spelling(self, token_id: int) -> str | None:
         """A token as the vocabulary spells it, or None for one that decoding leaves out."""
         return None if token_id in self._special_ids else self._backend.id_to_token(token_id)
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        from llmc.runtime.text.chat_template import ChatTemplate  # raw prompts need no Jinja
-
-        if self._template_source is None:
+    def _template(self, name: str) -> ChatTemplate:
+        if not self._sources:
             raise InputError("This model has no chat template. Give it raw text, or export an instruction-tuned model.")
-        return ChatTemplate(self._template_source, self.special_tokens)
-
-
-class Detokenizer:
-    """Decodes a token at a time. Its results, joined, equal the decoding of all the tokens at once."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._context: list[int] = []  # the tokens last written, because a decoder treats a first token differently
-        self.waiting: list[int] = []  # tokens whose text is not settled yet
-
-    def push(self, token_id: int) -> str:
-        spelling = self._tokenizer.spelling(token_id)
-        if spelling is None:
-            return ""
-        self.waiting.append(token_id)
-        # A run of byte tokens decodes as a whole: one bad byte at its end changes all of it.
-        if _BYTE_TOKEN.fullmatch(spelling):
-            return ""
-        text = self._tokenizer.decode(self._context + self.waiting)
-        return "" if text.endswith("\N{REPLACEMENT CHARACTER}") else self._settle(text)
-
-    def flush(self) -> str:
-        return self._settle(self._tokenizer.decode(self._context + self.waiting))
-
-    def _settle(self, text: str) -> str:
-        written = len(self._tokenizer.decode(self._context))
-        self._context, self.waiting = self.waiting, []
-        return text[written:]
+        if name not in self._sources:
+            raise InputError(
+                f"This model has no chat template named {name!r}. Choose from {', '.join(self._sources)}, "
+                "or give it raw text."
+            )
+        if name not in self._templates:
+            self._templates[name] = ChatTemplate(self._sources[name], self.special_tokens)
+        return self._templates[name]

@@ -37,8 +37,8 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(folder)
 
 
-def write(tokenizer, ids, stop=()):
-    writer, pieces = PieceWriter(tokenizer, stop), []
+def write(tokenizer, ids, stop=(), after=()):
+    writer, pieces = PieceWriter(tokenizer, stop, after), []
     for token in ids:
         pieces += writer.push(token)
         if writer.stopped:
@@ -77,3 +77,18 @@ def test_text_ends_just_before_a_stop_string_wherever_the_token_edges_fall(token
     pieces, stopped = write(tokenizer, ids, [stop, "never"])
     assert ("".join(piece.text for piece in pieces), stopped) == (before, bool(found))
     assert [piece.id for piece in pieces] == ids[: len(pieces)]
+
+
+@given(st.text("ab 🙂\n", max_size=10), st.text("ab 🙂\n", max_size=10), st.booleans())
+def test_a_prompt_and_its_continuation_join_to_the_text_of_both(tokenizer, first, second, starts):
+    prompt, reply = tokenizer.encode("<s>" * starts + first), tokenizer.encode(second)
+    pieces, _ = write(tokenizer, reply, after=prompt)
+    assert tokenizer.decode(prompt) + "".join(piece.text for piece in pieces) == tokenizer.decode(prompt + reply)
+
+
+@given(st.lists(st.sampled_from(["a", "\n", "🙂", "<s>"]), max_size=8), st.sampled_from(["<s>", "\n<s>", "<s>a", "<s"]))
+def test_a_stop_string_may_spell_a_special_token(tokenizer, words, stop):
+    ids = tokenizer.encode("b" + "".join(words))
+    before, found, _ = tokenizer.decode(ids, special_tokens=True).partition(stop)
+    pieces, stopped = write(tokenizer, ids, [stop])
+    assert ("".join(piece.text for piece in pieces), stopped) == (before.replace("<s>", ""), bool(found))
