@@ -10,9 +10,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import llmc
-from llmc.cli.common import generation_options, json_option, pop_session_options, print_json, session_options
+from llmc.cli.common import (
+    MAX_PROMPT_BYTES,
+    generation_options,
+    json_option,
+    pop_session_options,
+    print_json,
+    session_options,
+)
 from llmc.cli.replies import describe_stats, show_reply
 from llmc.errors import InputError
+from llmc.units import format_size
 
 if TYPE_CHECKING:
     from llmc.runtime.chat import Chat
@@ -24,6 +32,8 @@ HELP = """\
 /stats         speed figures for the last reply
 /exit          leave, as Ctrl-D does
 Ctrl-C stops a reply. End a line with a backslash to continue it."""
+
+_LINE_COST = 16  # counted for each continued line, so that endless empty ones are refused soon too
 
 
 @click.command("chat")
@@ -52,7 +62,9 @@ def command(bundle: str, system: str | None, stats: bool, as_json: bool, **optio
             continue
         try:
             reply = chat.send(line, **options)
-            replies.append(show_reply(reply, session.context, stream=not as_json, stats=stats))
+            replies.append(
+                show_reply(reply, session.context, options["max_new_tokens"], stream=not as_json, stats=stats)
+            )
         except (KeyboardInterrupt, InputError) as error:
             if not interactive:
                 raise
@@ -85,9 +97,11 @@ def _read_messages(interactive: bool) -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing and history)
     lines: list[str] = []
+    length = 0
     while True:
+        length = length + len(lines[-1]) + _LINE_COST if lines else 0
         try:
-            line = _read_line(("... " if lines else ">>> ") if interactive else "")
+            line = _read_line(("... " if lines else ">>> ") if interactive else "", MAX_PROMPT_BYTES - length)
         except EOFError:
             if interactive:
                 click.echo(err=True)
@@ -107,11 +121,23 @@ def _read_messages(interactive: bool) -> Iterator[str]:
                 yield message
 
 
-def _read_line(prompt: str) -> str:
-    if not sys.stdout.isatty():  # standard output holds the replies alone
-        click.echo(prompt, nl=False, err=True)
-        prompt = ""
+def _read_line(prompt: str, limit: int) -> str:
+    """Returns a typed line, or with no prompt a piped one, which is read no further than `limit` characters."""
     try:
-        return input(prompt).removeprefix("\ufeff").removesuffix("\r")
+        line = _read_typed(prompt) if prompt else sys.stdin.readline(max(limit, 0) + 1)
     except UnicodeDecodeError as error:
         raise InputError(f"Standard input is not {error.encoding} text. Convert it to that encoding.") from error
+    if not prompt and not line:
+        raise EOFError
+    if not prompt and len(line) > limit:
+        raise InputError(
+            f"A message on standard input is over the limit of {format_size(MAX_PROMPT_BYTES)}. Shorten it."
+        )
+    return line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+
+
+def _read_typed(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    click.echo(prompt, nl=False, err=True)  # standard output holds the replies alone
+    return input()

@@ -12,6 +12,7 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+MAX_PROMPT_BYTES = 16_000_000
 SESSION_KEYS = ("target", "device", "offload", "threads", "static")
 
 # Control characters could drive a terminal, so text from a model or a bundle shows them as their pictures.
@@ -48,7 +49,9 @@ session_options = _group(
 
 # These become the keywords of `Session.generate`.
 generation_options = _group(
-    click.option("--max-new-tokens", type=click.IntRange(0), metavar="N", help="[default: until the cache is full]"),
+    click.option(
+        "--max-new-tokens", type=click.IntRange(0), metavar="N", help="[default: the model's limit, or the cache]"
+    ),
     click.option("--temperature", type=float, help="0 is greedy. Sampling settings default to the model's own."),
     click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens; 0 is off."),
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this probability."),

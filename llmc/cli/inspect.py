@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from llmc.bundle.manifest import Stage
+from llmc.bundle.towers import describe_dropped, dropped_towers
 from llmc.cli.common import json_option, print_json, write_text
 from llmc.runtime.bundle import Bundle
 from llmc.units import format_size
@@ -39,6 +40,7 @@ def command(bundle: str, check: bool, list_files: bool, as_json: bool) -> None:
 
 def _as_json(bundle: Bundle, present: list[str]) -> dict[str, Any]:
     result = asdict(bundle.manifest)
+    result["model"]["dropped_towers"] = dropped_towers(bundle.manifest.model)
     for name, target in result["targets"].items():
         target.update(size=_target_size(bundle, name), present=name in present)
     extras = {"path": str(bundle.path), "size": bundle.size, "context": bundle.manifest.context}
@@ -56,6 +58,7 @@ def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
         "Precision": _describe_precision(bundle),
         "Shapes": f"{', '.join(manifest.shapes)} (prompt and reply hold {manifest.context:,} tokens together)",
         "Text": _describe_text(bundle),
+        **({"Multimodal": describe_dropped(towers)} if (towers := dropped_towers(model)) else {}),
         "Built with": ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
         "Report": ", ".join(sorted(file.name for file in bundle.path.glob("report.*"))) or "none",
     }
@@ -79,13 +82,15 @@ def _describe_precision(bundle: Bundle) -> str:
 
 
 def _describe_text(bundle: Bundle) -> str:
-    from llmc.runtime.text import CHAT_TEMPLATE_NAME, Tokenizer
+    from llmc.runtime.text import CHAT_TEMPLATE_NAME, NAMED_TEMPLATES_FOLDER, Tokenizer
 
     if not Tokenizer.exists(bundle.path):
         return "no tokenizer: token ids only"
-    return (
-        "tokenizer and chat template" if (bundle.path / CHAT_TEMPLATE_NAME).is_file() else "tokenizer, no chat template"
-    )
+    has_default = (bundle.path / CHAT_TEMPLATE_NAME).is_file()
+    named = sorted(file.stem for file in (bundle.path / NAMED_TEMPLATES_FOLDER).glob("*.jinja"))
+    if named:
+        return f"tokenizer and chat templates: {', '.join(['default'] * has_default + named)}"
+    return "tokenizer and chat template" if has_default else "tokenizer, no chat template"
 
 
 def _describe_stage(stage: Stage) -> str:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("llmc")
 
 
-def show_reply(reply: Generation, context: int, *, stream: bool, stats: bool) -> dict[str, Any]:
-    """Reads a reply to its end, and returns its JSON form."""
+def show_reply(reply: Generation, context: int, limit: int | None, *, stream: bool, stats: bool) -> dict[str, Any]:
+    """Reads a reply to its end, and returns its JSON form. `limit` is the user's `--max-new-tokens`."""
     ids = []
     try:
         for piece in reply:
@@ -31,6 +31,10 @@ def show_reply(reply: Generation, context: int, *, stream: bool, stats: bool) ->
         log.warning(
             "The reply ended because the cache of %d tokens is full. Export with a larger one (--shapes) for more.",
             context,
+        )
+    if reply.stop_reason == "length" and limit is None:
+        log.warning(
+            "The reply reached the length limit of the model's generation config. Give --max-new-tokens for more."
         )
     if stats:
         click.echo(describe_stats(reply.stats), err=True)

@@ -8,12 +8,17 @@ from typing import Any
 import click
 
 import llmc
-from llmc.cli.common import generation_options, json_option, pop_session_options, print_json, session_options
+from llmc.cli.common import (
+    MAX_PROMPT_BYTES,
+    generation_options,
+    json_option,
+    pop_session_options,
+    print_json,
+    session_options,
+)
 from llmc.cli.replies import show_reply
 from llmc.errors import InputError
 from llmc.inputs.textfile import read_stream, read_text
-
-MAX_PROMPT_BYTES = 16_000_000
 
 
 @click.command("run")
@@ -44,7 +49,7 @@ def command(
     messages = [] if system is None else [{"role": "system", "content": system}]
     as_chat = messages or (not raw and session.tokenizer is not None and session.tokenizer.has_chat_template)
     reply = session.generate([*messages, {"role": "user", "content": text}] if as_chat else text, **options)
-    result = show_reply(reply, session.context, stream=not as_json, stats=stats)
+    result = show_reply(reply, session.context, options["max_new_tokens"], stream=not as_json, stats=stats)
     if as_json:
         print_json(result | {"target": session.target, "device": session.device})
 

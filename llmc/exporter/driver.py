@@ -104,8 +104,10 @@ class Export:
         traced = prepared.model.trace.program
         compiled = compile_program(traced, options, prepared.targets, prepared.custom, context, plan.spare_bytes)
         release_memory()
-        for file in self._text_folder.iterdir():
-            shutil.copyfile(file, folder / file.name)
+        for file in filter(Path.is_file, self._text_folder.rglob("*")):
+            copy = folder / file.relative_to(self._text_folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
         for item in compiled.lowered:
             name = item.target.name
             self.monitor.job_seconds[name] = run_jobs(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llmc.bundle.manifest import FileEntry, Manifest, SourceModel
+from llmc.bundle.towers import other_towers
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
 from llmc.exporter.compilation import Compilation
@@ -40,6 +41,7 @@ def make_manifest(
         hidden_size=graph.find("embedding")[0].size,
         vocab_size=graph.output.size,
         parameters=prepared.model.trace.parameters,
+        dropped_towers=other_towers(checkpoint.config),
     )
     return Manifest(
         model=model,

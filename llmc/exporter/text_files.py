@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
+from llmc.bundle.towers import describe_dropped, other_towers
 from llmc.errors import InputError
+from llmc.runtime import generation_fields as fields
 from llmc.runtime.sampling import Sampling
-from llmc.runtime.text import CHAT_TEMPLATE_NAME, GENERATION_CONFIG_NAME, TOKENIZER_CONFIG_NAME, TOKENIZER_NAME
+from llmc.runtime.text import (
+    CHAT_TEMPLATE_NAME,
+    GENERATION_CONFIG_NAME,
+    NAMED_TEMPLATES_FOLDER,
+    TOKENIZER_CONFIG_NAME,
+    TOKENIZER_NAME,
+)
+from llmc.runtime.text.tokenizer import DEFAULT_TEMPLATE
 
 log = logging.getLogger("llmc")
 
 VOCABULARY_PATTERNS = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
-SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")
+# Where a multimodal model's processor keeps its template. A tokenizer does not read these.
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+_TEMPLATE_NAME = re.compile(r"\w[\w .+-]{0,99}")
 
 # A tokenizer that is written in Python is kept only if its conversion encodes these as it does.
 _PROBES = (
@@ -26,10 +38,23 @@ _PROBES = (
 
 
 def write_text_files(source_folder: Path, config: dict[str, Any], bundle_folder: Path, trust_remote_code: bool) -> None:
-    _write_json(bundle_folder / GENERATION_CONFIG_NAME, _generation_settings(source_folder, config))
+    if towers := other_towers(config):
+        log.warning("This model is multimodal: %s.", describe_dropped(towers))
+    settings = _generation_settings(source_folder, config)
+    tokenizer = _write_tokenizer(source_folder, bundle_folder, trust_remote_code)
+    if tokenizer is not None:
+        _write_templates(tokenizer, source_folder, bundle_folder)
+        # A fine-tune often changes the tokenizer's eos_token, and leaves the base model's id in both configs.
+        stop_ids = [settings, {"eos_token_id": tokenizer.eos_token_id}]
+        settings["eos_token_id"] = _token_ids(stop_ids, "eos_token_id")
+    _write_json(bundle_folder / GENERATION_CONFIG_NAME, settings)
+
+
+def _write_tokenizer(source_folder: Path, bundle_folder: Path, trust_remote_code: bool) -> Any:
+    """Returns transformers' tokenizer, or None if the bundle gets none."""
     if not any(any(source_folder.glob(pattern)) for pattern in VOCABULARY_PATTERNS):
         log.warning("The model has no tokenizer files, so its bundle will take token ids and no text.")
-        return
+        return None
     tokenizer = _load_tokenizer(source_folder, trust_remote_code)
     # transformers may rebuild the pipeline that tokenizer.json describes, so what it built is what is saved.
     backend = getattr(tokenizer, "backend_tokenizer", None) or _convert(tokenizer, source_folder)
@@ -39,35 +64,71 @@ def write_text_files(source_folder: Path, config: dict[str, Any], bundle_folder:
             "Put a tokenizer.json beside the model to change that.",
             type(tokenizer).__name__,
         )
-        return
+        return None
     backend.no_truncation()
     backend.no_padding()
     backend.save(str(bundle_folder / TOKENIZER_NAME), pretty=False)
     settings = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     extras = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": tokenizer.split_special_tokens}
     _write_json(bundle_folder / TOKENIZER_CONFIG_NAME, settings | extras)
-    template = tokenizer.chat_template
-    if isinstance(template, dict):
-        template = template.get("default")
-    if template:
-        (bundle_folder / CHAT_TEMPLATE_NAME).write_bytes(template.encode())
-    if template and tokenizer.sanitize_control_tokens:
+    return tokenizer
+
+
+def _write_templates(tokenizer: Any, source_folder: Path, bundle_folder: Path) -> None:
+    """Writes every chat template, where transformers would save it."""
+    templates = _named_templates(tokenizer.chat_template, source_folder / TOKENIZER_CONFIG_NAME)
+    for path in (source_folder / name for name in _PROCESSOR_FILES):
+        if DEFAULT_TEMPLATE not in templates and path.is_file():
+            templates = _named_templates(_read_json(path).get("chat_template"), path) | templates
+    for name, template in templates.items():
+        file = CHAT_TEMPLATE_NAME if name == DEFAULT_TEMPLATE else f"{NAMED_TEMPLATES_FOLDER}/{name}.jinja"
+        (bundle_folder / file).parent.mkdir(exist_ok=True)
+        (bundle_folder / file).write_bytes(template.encode())
+    if templates and DEFAULT_TEMPLATE not in templates:
+        log.warning(
+            "None of the model's chat templates (%s) is the default, so `llmc run` will take raw text. "
+            "Save one as %s beside the model to change that.",
+            ", ".join(templates),
+            CHAT_TEMPLATE_NAME,
+        )
+    if templates and tokenizer.sanitize_control_tokens:
         log.warning(
             "This model asks that control tokens inside chat messages be read as plain text, which llmc does not do. "
             "Remove them from text that you do not trust."
         )
 
 
+def _named_templates(given: Any, path: Path) -> dict[str, str]:
+    """Returns templates by name, from one template, a mapping, or a list of `name` and `template` entries."""
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name")): entry.get("template") for entry in given}
+    templates = given if isinstance(given, dict) else {DEFAULT_TEMPLATE: given}
+    for name, template in templates.items():
+        if not isinstance(template, str | None) or not _TEMPLATE_NAME.fullmatch(str(name)):
+            raise InputError(
+                f"{path}: chat template {name!r:.60} must be text, with a plain name. Correct or remove it."
+            )
+    return {name: template for name, template in templates.items() if template}
+
+
 def _generation_settings(source_folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    path = source_folder / GENERATION_CONFIG_NAME
+    """Returns the fields that bear on the reply, and warns of those that llmc does not apply."""
+    from transformers import GenerationConfig
+
+    path, text_config = source_folder / GENERATION_CONFIG_NAME, config.get("text_config") or {}
     # Older checkpoints keep these settings in config.json.
-    given = _read_json(path) if path.is_file() else config
-    sources = [given, config, config.get("text_config") or {}]
-    settings = {key: given[key] for key in SAMPLING_KEYS if given.get(key) is not None}
+    given = _read_json(path) if path.is_file() else text_config | {k: v for k, v in config.items() if v is not None}
+    sources = [given, config, text_config]
+    # A later transformers may read fields that are on none of llmc's lists.
+    unknown = GenerationConfig().to_dict().keys() - fields.HONOURED - fields.HARMLESS - fields.WARNED_OF
+    kept = fields.HONOURED | fields.WARNED_OF | unknown
     try:
+        settings = fields.active_fields({key: value for key, value in given.items() if key in kept})
         Sampling.resolve(settings)
     except InputError as error:
         raise InputError(f"{path if path.is_file() else 'config.json'}: {error} Correct or remove it.") from error
+    if ignored := settings.keys() - fields.HONOURED:
+        log.warning("%s", fields.describe_ignored(ignored))
     for key in ("bos_token_id", "pad_token_id"):
         if ids := _token_ids(sources, key):
             settings[key] = ids[0]

@@ -8,6 +8,8 @@ from typing import Any
 from llmc.errors import InputError
 from llmc.runtime.generation import Generation
 from llmc.runtime.session import Session
+from llmc.runtime.text import Messages, Tools
+from llmc.runtime.text.messages import PromptTooLongError
 
 log = logging.getLogger("llmc")
 
@@ -35,11 +37,13 @@ class Chat:
         room = max(self.session.context // REPLY_SHARE, 1)
         if isinstance(max_new_tokens, int):
             room = min(room, max_new_tokens)
-        for dropped in range(len(self._turns) + 1):
-            ids = self.session.encode([*self._messages(dropped), {"role": "user", "content": text}])
-            if len(ids) + room <= self.session.context:
-                break
-        reply = self.session.generate(ids, max_new_tokens, **options)
+        message, tools = {"role": "user", "content": text}, options.get("tools")
+        # A message that does not fit by itself is refused before any history is rendered.
+        self.session.encode([*self._messages(len(self._turns)), message], tools=tools, must_fit=True)
+        dropped = 0
+        while dropped < len(self._turns) and not self._leaves_room([*self._messages(dropped), message], tools, room):
+            dropped += 1
+        reply = self.session.generate([*self._messages(dropped), message], max_new_tokens, **options)
         if dropped:
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             log.warning("Dropped the oldest %s, to fit the cache of %d tokens.", turns, self.session.context)
@@ -49,6 +53,12 @@ class Chat:
     def clear(self) -> None:
         """Forgets every turn, and keeps the system prompt."""
         self._turns = []
+
+    def _leaves_room(self, messages: Messages, tools: Tools | None, room: int) -> bool:
+        try:
+            return len(self.session.encode(messages, tools=tools, must_fit=True)) + room <= self.session.context
+        except PromptTooLongError:
+            return False
 
     def _messages(self, first_turn: int) -> list[dict[str, str]]:
         messages = [] if self.system is None else [{"role": "system", "content": self.system}]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from llmc.errors import InputError
+from llmc.runtime.logit_processors import Processor, penalize
 
 TRANSFORMERS_TOP_K = 50  # applies to a model that asks for sampling and names no top_k
 
@@ -20,6 +22,9 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "top_p": (lambda value: 0 <= value <= 1, "between 0 and 1 (off)"),
     "min_p": (lambda value: 0 <= value <= 1, "between 0 (off) and 1"),
     "repetition_penalty": (lambda value: value > 0, "above 0 (1 is off)"),
+    "typical_p": (lambda value: value > 0, "above 0 (1 is off)"),
+    "epsilon_cutoff": (lambda value: 0 <= value < 1, "0 (off) or more, and under 1"),
+    "eta_cutoff": (lambda value: 0 <= value < 1, "0 (off) or more, and under 1"),
 }
 
 
@@ -30,6 +35,9 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
 
     def __post_init__(self) -> None:
         for name, (is_valid, expected) in _RULES.items():
@@ -54,15 +62,31 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, seed: int | None = None) -> None:
+    """Applies `biases`, the repetition penalty and `bans`, in that order, and then picks or draws a token."""
+
+    def __init__(
+        self,
+        settings: Sampling,
+        seed: int | None = None,
+        biases: Iterable[Processor] = (),
+        bans: Iterable[Processor] = (),
+    ) -> None:
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}.")
         self.settings = settings
+        self._processors = list(biases)
+        if settings.repetition_penalty != 1:
+            self._processors.append(partial(penalize, penalty=settings.repetition_penalty))
+        self._processors += bans
         self._random = np.random.default_rng(seed) if settings.temperature else None
 
     def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        if self.settings.repetition_penalty != 1:
-            logits = self._penalize(logits, history)
+        if self._processors:
+            logits = logits.copy()
+            for process in self._processors:
+                process(logits, history)
+            if logits.max() == -np.inf:
+                raise InputError("The model's generation config bans every token here. Correct it, and export again.")
         if self._random is None:
             return int(logits.argmax())
         tokens, weights = self.candidates(logits)
@@ -89,13 +113,34 @@ class Sampler:
         if settings.min_p:
             kept = weights >= settings.min_p
             tokens, weights = tokens[kept], weights[kept]
+        if settings.typical_p < 1:
+            kept = _typical(weights, settings.typical_p)
+            tokens, weights = tokens[kept], weights[kept]
+        if settings.epsilon_cutoff:
+            kept = _at_least(weights, settings.epsilon_cutoff)
+            tokens, weights = tokens[kept], weights[kept]
+        if eta := settings.eta_cutoff:
+            kept = _at_least(weights, min(eta, math.sqrt(eta) * math.exp(-_distribution(weights)[2])))
+            tokens, weights = tokens[kept], weights[kept]
         return tokens, weights
 
-    def _penalize(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
-        penalty = self.settings.repetition_penalty
-        seen = np.array(history)
-        seen = seen[seen < len(logits)]
-        scores = logits[seen].astype(np.float64)
-        logits = logits.copy()
-        logits[seen] = np.clip(np.where(scores < 0, scores * penalty, scores / penalty), -1e15, 1e15)
-        return logits
+
+def _distribution(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """Returns the probabilities, their negative logarithms, and the entropy."""
+    probabilities = weights / weights.sum(dtype=np.float64)
+    surprise = -np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
+    return probabilities, surprise, float((probabilities * surprise).sum())
+
+
+def _typical(weights: np.ndarray, mass: float) -> np.ndarray:
+    """Marks the tokens whose surprise is nearest the entropy, up to this much probability."""
+    probabilities, surprise, entropy = _distribution(weights)
+    distances = np.abs(surprise - entropy)
+    order = np.argsort(distances)
+    last = min(int(np.searchsorted(np.cumsum(probabilities[order]), mass)), len(order) - 1)
+    return distances <= distances[order[last]]
+
+
+def _at_least(weights: np.ndarray, probability: float) -> np.ndarray:
+    """Marks the tokens that are at least this probable, and the likeliest in any case."""
+    return weights >= min(probability * weights.sum(dtype=np.float64), weights.max())

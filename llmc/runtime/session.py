@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Any
@@ -14,14 +15,15 @@ from llmc.errors import InputError
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
 from llmc.runtime.engines import find_engine, open_engine
 from llmc.runtime.generation import Generation, Request
+from llmc.runtime.generation_fields import WARNED_OF, active_fields, describe_ignored
+from llmc.runtime.logit_processors import ban_processors, bias_processors
 from llmc.runtime.placement import choose_device, place_stages
+from llmc.runtime.prompts import Prompt, PromptEncoder, TokenIds, is_chat
 from llmc.runtime.sampling import Sampler, Sampling
-from llmc.runtime.text import GENERATION_CONFIG_NAME, Messages, Tokenizer
+from llmc.runtime.text import GENERATION_CONFIG_NAME, Tools
 from llmc.runtime.text.pieces import PieceWriter
-from llmc.runtime.windows import check_fits
 
-TokenIds = Sequence[int] | np.ndarray
-Prompt = str | TokenIds | Messages
+log = logging.getLogger("llmc")
 
 
 def open_session(
@@ -60,10 +62,16 @@ class Session:
         self.decoder = decoder
         self.context = bundle.manifest.context
         self.vocab_size = bundle.manifest.model.vocab_size
-        self.tokenizer = Tokenizer(bundle.path) if Tokenizer.exists(bundle.path) else None
-        self._defaults = read_json_object(bundle.path / GENERATION_CONFIG_NAME)
-        stop_ids = self._defaults.get("eos_token_id")
-        self.stop_ids = frozenset([stop_ids] if isinstance(stop_ids, int) else stop_ids or [])
+        self._prompts = PromptEncoder(bundle.path, self.vocab_size)
+        self.tokenizer = self._prompts.tokenizer
+        self._defaults = active_fields(read_json_object(bundle.path / GENERATION_CONFIG_NAME))
+        if ignored := self._defaults.keys() & WARNED_OF:
+            log.warning("%s", describe_ignored(ignored))
+        stop_ids = self._defaults.get("eos_token_id", [])
+        self.stop_ids = frozenset([stop_ids] if isinstance(stop_ids, int) else stop_ids)
+        # A fine-tune often changes the tokenizer's eos_token, and leaves the base model's id in both configs.
+        if self.tokenizer and self.tokenizer.eos_id is not None and self.tokenizer.eos_id < self.vocab_size:
+            self.stop_ids |= {self.tokenizer.eos_id}
 
     @property
     def static(self) -> bool:
@@ -72,8 +80,7 @@ class Session:
 
     def logits(self, token_ids: TokenIds) -> np.ndarray:
         """float32 [len(token_ids), vocab], from an empty cache."""
-        ids = self._check_ids(token_ids)
-        check_fits(self.decoder.shapes, len(ids))
+        ids = self._prompts.check_ids(token_ids, self.decoder.shapes)
         return self.decoder.logits(ids, len(ids))
 
     def generate(
@@ -90,17 +97,23 @@ class Session:
         stop: str | Sequence[str] | None = None,
         stop_ids: Iterable[int] | None = None,
         draft: bool | None = None,
+        tools: Tools | None = None,
     ) -> Generation:
         """Streams the reply to raw text, token ids or chat messages. A setting left out takes the model's default.
 
         stop      strings that end the reply, and are left out of it
         stop_ids  replaces the model's stop tokens; an empty list ignores them
         draft     guesses runs of tokens from the text so far and checks them in one step; by default when greedy
+        tools     JSON schemas of functions, for the chat template
         """
-        ids = self.encode(prompt)
-        check_fits(self.decoder.shapes, len(ids))
-        if max_new_tokens is not None:
+        ids = self.encode(prompt, tools=tools, must_fit=True)
+        if max_new_tokens is None:
+            max_new_tokens = self._default_length(len(ids))
+        else:
             _check_count("max_new_tokens", max_new_tokens, least=0)
+        stop_ids = (
+            self.stop_ids if stop_ids is None else frozenset(self._prompts.check_ids(stop_ids, may_be_empty=True))
+        )
         sampling = Sampling.resolve(
             self._defaults,
             temperature=temperature,
@@ -109,24 +122,22 @@ class Session:
             min_p=min_p,
             repetition_penalty=repetition_penalty,
         )
+        bans = ban_processors(self._defaults, ids, stop_ids, max_new_tokens)
         request = Request(
             prompt=ids,
             max_new_tokens=max_new_tokens,
-            stop_ids=self.stop_ids if stop_ids is None else frozenset(self._check_ids(stop_ids, may_be_empty=True)),
+            stop_ids=stop_ids,
             vocab_size=self.tokenizer.vocab_size if self.tokenizer else self.vocab_size,
-            sampler=Sampler(sampling, seed),
+            sampler=Sampler(sampling, seed, bias_processors(self._defaults, ids), bans),
             draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
         )
-        return Generation(self.decoder, request, PieceWriter(self.tokenizer, self._check_stop_strings(stop)))
+        # A chat's reply is a text of its own. Any other continues the prompt.
+        writer = PieceWriter(self.tokenizer, self._check_stop_strings(stop), after=[] if is_chat(prompt) else ids)
+        return Generation(self.decoder, request, writer)
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """The token ids that `generate` feeds for a prompt."""
-        ids: Any = prompt
-        if isinstance(prompt, str):
-            ids = self._require_tokenizer().encode_prompt(prompt)
-        elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-            ids = self._require_tokenizer().encode_chat(ids)
-        return self._check_ids(ids)
+    def encode(self, prompt: Prompt, *, tools: Tools | None = None, must_fit: bool = False) -> list[int]:
+        """Returns the token ids that `generate` feeds. `must_fit` refuses a prompt over the KV cache, as it does."""
+        return self._prompts.encode(prompt, tools, self.decoder.shapes if must_fit else None)
 
     def reset(self) -> None:
         """Empties the cache. This changes only how long the next prompt takes."""
@@ -142,28 +153,16 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InputError(
-                f"{self.bundle.path} has no tokenizer, so it takes no text. "
-                "Give token ids from Python, or export from a folder that holds the tokenizer's files."
-            )
-        return self.tokenizer
-
-    def _check_ids(self, given: Any, may_be_empty: bool = False) -> list[int]:
-        ids = given.tolist() if hasattr(given, "tolist") else given
-        if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
-            raise InputError(f"Expected a list of token ids, not {type(given).__name__}.")
-        ids = list(ids)
-        if not ids and not may_be_empty:
-            raise InputError("The prompt is empty. Give at least one token.")
-        for token in ids:
-            if not isinstance(token, int | np.integer) or isinstance(token, bool) or not 0 <= token < self.vocab_size:
-                raise InputError(
-                    f"{token!r:.60} is not a token id of this model. "
-                    f"Give a flat list of whole numbers from 0 to {self.vocab_size - 1}."
-                )
-        return [int(token) for token in ids]
+    def _default_length(self, prompt_tokens: int) -> int | None:
+        """Returns the most new tokens that the model's generation config allows, if it sets a limit."""
+        if "max_new_tokens" in self._defaults or "max_length" not in self._defaults:
+            return self._defaults.get("max_new_tokens")
+        if (longest := self._defaults["max_length"]) > prompt_tokens:
+            return longest - prompt_tokens
+        log.warning(
+            "The prompt has already reached the model's max_length of %d, so that limit is not applied.", longest
+        )
+        return None
 
     def _check_stop_strings(self, stop: str | Sequence[str] | None) -> list[str]:
         given = (self._defaults.get("stop_strings") or []) if stop is None else stop
@@ -171,7 +170,7 @@ class Session:
         if not all(isinstance(string, str) and string for string in strings):
             raise InputError(f"Each stop string must be text of at least one character, not {given!r}.")
         if strings:
-            self._require_tokenizer()
+            self._prompts.require_tokenizer()
         return strings
 
 

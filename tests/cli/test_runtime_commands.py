@@ -12,15 +12,18 @@ from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from llmc.cli.main import main
+from tests.support.models import EOS_ID
 from tests.support.runtime_bundles import export_tiny
 
-CONTEXT = 8192  # with no stop token, a reply then lasts long enough to interrupt
+CONTEXT = 8192  # with its stop token suppressed, a reply then lasts long enough to interrupt
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder, shapes = tmp_path_factory.mktemp("commands"), f"8t{CONTEXT}c,1t{CONTEXT}c"
-    return export_tiny(folder, shapes=shapes, targets=["onnx"], eos_token_id=None, max_position_embeddings=CONTEXT)
+    exported = export_tiny(folder, shapes=shapes, targets=["onnx"], max_position_embeddings=CONTEXT)
+    exported.replace_file("generation_config.json", json.dumps({"suppress_tokens": [EOS_ID]}))
+    return exported
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from llmc.errors import InputError
 from llmc.exporter.text_files import write_text_files
 from llmc.runtime.text import Tokenizer
-from tests.support.models import BOS_ID, tiny_tokenizer
+from tests.support.models import BOS_ID, EOS_ID, tiny_tokenizer
 
 TEXTS = [
     "the rain hit the sea, so 12345 sails set.",
@@ -125,6 +125,44 @@ def test_the_default_of_several_templates_is_kept(source, bundle):
     tokenizer.chat_template = {"tool_use": "tools", "default": "plain"}
     tokenizer.save_pretrained(source)
     assert assert_same_as_transformers(source, bundle).render_chat(CHAT) == "plain"
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_only_the_processor_has_is_kept(source, bundle, name):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(source)
+    (source / name).write_text(json.dumps({"chat_template": "<{{ messages[-1].content }}>"}))
+    write_text_files(source, {}, bundle, False)
+    assert Tokenizer(bundle).render_chat(CHAT) == "<hi there>"
+
+
+@pytest.mark.parametrize("in_files", [True, False])
+def test_named_templates_are_kept_and_chosen_as_in_transformers(source, bundle, in_files):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = {"default": "plain", "tool_use": "{{ tools | tojson }}", "rag": "documents"}
+    tokenizer.save_pretrained(source, save_jinja_files=in_files)
+    write_text_files(source, {}, bundle, False)
+    ours, tools = Tokenizer(bundle), [{"name": "f"}]
+    assert AutoTokenizer.from_pretrained(bundle).chat_template == tokenizer.chat_template
+    assert ours.render_chat(CHAT, tools=tools) == tokenizer.apply_chat_template(CHAT, tools, tokenize=False)
+    assert (ours.render_chat(CHAT), ours.render_chat(CHAT, template="rag")) == ("plain", "documents")
+    with pytest.raises(InputError, match="Choose from rag, tool_use, default"):
+        ours.render_chat(CHAT, template="other")
+
+
+def test_a_templates_name_cannot_leave_the_bundle(source, bundle):
+    tiny_tokenizer().save_pretrained(source)
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.json").write_text('{"chat_template": [{"name": "../../out", "template": "x"}]}')
+    with pytest.raises(InputError, match="plain name"):
+        write_text_files(source, {}, bundle, False)
+
+
+def test_the_tokenizers_end_of_turn_is_a_stop_id(source, bundle):
+    tiny_tokenizer().save_pretrained(source)
+    write_text_files(source, {"eos_token_id": 5}, bundle, False)
+    assert json.loads((bundle / "generation_config.json").read_text()) == {"eos_token_id": [5, EOS_ID]}
 
 
 def test_stop_ids_come_from_both_configs(source, bundle):

@@ -17,6 +17,12 @@ def transformers_probabilities(logits, settings, history):
         transformers.TopPLogitsWarper(settings.top_p),
         transformers.MinPLogitsWarper(settings.min_p),
     ]
+    if settings.typical_p < 1:
+        steps.append(transformers.TypicalLogitsWarper(settings.typical_p))
+    if settings.epsilon_cutoff:
+        steps.append(transformers.EpsilonLogitsWarper(settings.epsilon_cutoff))
+    if settings.eta_cutoff:
+        steps.append(transformers.EtaLogitsWarper(settings.eta_cutoff))
     scores = torch.tensor(logits)[None]
     for step in steps:
         scores = step(torch.tensor([history]), scores)
@@ -26,7 +32,19 @@ def transformers_probabilities(logits, settings, history):
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 2.0])
 @pytest.mark.parametrize(
     "filters",
-    [{}, {"top_k": 7}, {"top_p": 0.9}, {"top_p": 0.0}, {"min_p": 0.05}, {"top_k": 50, "top_p": 0.8, "min_p": 0.1}],
+    [
+        {},
+        {"top_k": 7},
+        {"top_p": 0.9},
+        {"top_p": 0.0},
+        {"min_p": 0.05},
+        {"top_k": 50, "top_p": 0.8, "min_p": 0.1},
+        {"typical_p": 0.6},
+        {"epsilon_cutoff": 0.01},
+        {"epsilon_cutoff": 0.99},
+        {"eta_cutoff": 0.01},
+        {"top_k": 50, "typical_p": 0.9, "epsilon_cutoff": 0.003, "eta_cutoff": 0.02},
+    ],
     ids=str,
 )
 def test_filters_keep_the_tokens_that_transformers_keeps(temperature, filters):

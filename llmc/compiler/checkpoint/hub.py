@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import logging
 import os
 import shutil
@@ -34,6 +35,8 @@ _SMALL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
+    "additional_chat_templates/*.jinja",
     *(name for name in ENTRY_FILES if name.endswith(".json")),
 )
 _FIRST_REQUEST_BYTES = 1 << 17
@@ -126,7 +129,8 @@ def open_snapshot(repo: str, revision: str | None, *, with_code: bool, require_w
             # Asked first, because snapshot_download hides a refusal behind whatever part of the model is cached.
             listing = hf.HfApi().list_repo_tree(repo, revision=revision, recursive=True)
             sizes = {file.path: file.size for file in listing if isinstance(file, hf.RepoFile)}
-            folder = hf.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            nested = [glob.escape(name) for name in sizes if "/" in name and not _is_wanted(name, patterns)]
+            folder = hf.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=nested)
     except InputError as error:
         if cached and (_has_weights(cached) or not require_weights):
             log.warning("Could not check %s on the hub, so its cached files are used as they are.", repo)
@@ -141,12 +145,18 @@ def _cached_snapshot(repo: str, revision: str | None) -> Snapshot | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    return Snapshot(repo, folder, {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()})
+    files = filter(Path.is_file, folder.rglob("*"))
+    return Snapshot(repo, folder, {path.relative_to(folder).as_posix(): path.stat().st_size for path in files})
 
 
 def _has_weights(cached: Snapshot) -> bool:
     layout = find_layout(cached.folder, cached.sizes)
     return layout is not None and all((cached.folder / name).exists() for name in layout.files)
+
+
+def _is_wanted(name: str, patterns: list[str]) -> bool:
+    """Whether a pattern matches at its own depth: `*.model` is not meant to reach into folders."""
+    return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
 def _is_whole(cached: Snapshot, patterns: list[str]) -> bool:
@@ -159,8 +169,8 @@ def _is_whole(cached: Snapshot, patterns: list[str]) -> bool:
         if hf.try_to_load_from_cache(cached.repo, "generation_config.json", revision=cached.commit) is None:
             return False
         needed = [_VOCABULARIES, ["tokenizer_config.json"], *([["*.py"]] if "*.py" in patterns else [])]
-        return all(any(fnmatch(name, pattern) for name in cached.sizes for pattern in group) for group in needed)
-    wanted = (name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns))
+        return all(any(_is_wanted(name, list(group)) for name in cached.sizes) for group in needed)
+    wanted = (name for name in listed if _is_wanted(name, patterns))
     return all(name in cached.sizes or name in ENTRY_FILES for name in wanted)
 
 

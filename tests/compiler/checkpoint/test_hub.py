@@ -39,6 +39,12 @@ def test_only_needed_files_are_downloaded_and_weights_last(hub, ranges):
     assert_holds(checkpoint.tensors, sample_tensors())
 
 
+def test_named_chat_templates_are_downloaded(hub):
+    (hub.repos["acme/tiny"] / "additional_chat_templates").mkdir()
+    (hub.repos["acme/tiny"] / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    assert (open_checkpoint("acme/tiny").folder / "additional_chat_templates/tool_use.jinja").read_text() == "tools"
+
+
 def test_a_long_remote_header(hub, tmp_path):
     tensors = {f"{'long.' * 200}{index}": torch.ones(1) for index in range(200)}
     hub.repos["acme/long"] = write_folder(tmp_path / "long", tensors)

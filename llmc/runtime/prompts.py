@@ -1,0 +1,103 @@
+"""Turns a prompt of any kind into checked token ids, and refuses one that is too long before it costs much."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from llmc.errors import InputError
+from llmc.runtime.text import Messages, Tokenizer, Tools
+from llmc.runtime.text.messages import PromptTooLongError
+from llmc.runtime.windows import check_fits
+from llmc.shapes import Shape
+
+TokenIds = Sequence[int] | np.ndarray
+Prompt = str | TokenIds | Messages
+
+# A template may leave messages out, so their count proves nothing until it is far beyond any real conversation.
+MANY_MESSAGES = 10_000
+
+
+def is_chat(prompt: Prompt) -> TypeGuard[Messages]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+class PromptEncoder:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self.tokenizer = Tokenizer(folder) if Tokenizer.exists(folder) else None
+
+    def encode(self, prompt: Prompt, tools: Tools | None = None, shapes: Sequence[Shape] | None = None) -> list[int]:
+        """Returns the prompt's ids. With `shapes`, it refuses a prompt that none of their caches holds."""
+        if tools is not None and not is_chat(prompt):
+            raise InputError("tools go through the chat template. Give the prompt as a list of messages.")
+        if isinstance(prompt, str):
+            self._check_text_length(prompt, shapes)
+            return self.check_ids(self.require_tokenizer().encode_prompt(prompt), shapes)
+        if is_chat(prompt):
+            if shapes and len(prompt) > max(_context(shapes), MANY_MESSAGES):
+                raise _too_long(f"{len(prompt):,} messages", shapes)
+            text = self.require_tokenizer().render_chat(prompt, tools=tools)
+            self._check_text_length(text, shapes)
+            return self.check_ids(self.require_tokenizer().encode(text, special_tokens=False), shapes)
+        return self.check_ids(prompt, shapes)
+
+    def check_ids(self, given: Any, shapes: Sequence[Shape] | None = None, may_be_empty: bool = False) -> list[int]:
+        dimensions = getattr(given, "ndim", 1)
+        if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable) or dimensions != 1:
+            kind = type(given).__name__ if dimensions == 1 else f"an array of {dimensions} dimensions"
+            raise InputError(f"Expected a flat list of token ids, not {kind}.")
+        if shapes and isinstance(given, Sized):
+            _check_count(len(given), shapes)
+        ids = (
+            given.tolist()
+            if hasattr(given, "tolist")
+            else list(islice(given, _context(shapes) + 1 if shapes else None))
+        )
+        if shapes and len(ids) > _context(shapes):  # an iterator, which may never end
+            raise _too_long(f"more than {_context(shapes)} tokens", shapes)
+        if not ids and not may_be_empty:
+            raise InputError("The prompt is empty. Give at least one token.")
+        for token in ids:
+            if not isinstance(token, int | np.integer) or isinstance(token, bool) or not 0 <= token < self._vocab_size:
+                raise InputError(
+                    f"{reprlib.repr(token):.60} is not a token id of this model. "
+                    f"Give a flat list of whole numbers from 0 to {self._vocab_size - 1}."
+                )
+        return [int(token) for token in ids]
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self._folder} has no tokenizer, so it takes no text. "
+                "Give token ids from Python, or export from a folder that holds the tokenizer's files."
+            )
+        return self.tokenizer
+
+    def _check_text_length(self, text: str, shapes: Sequence[Shape] | None) -> None:
+        if shapes and self.require_tokenizer().surely_exceeds(text, _context(shapes)):
+            raise _too_long(f"more than {_context(shapes)} tokens ({len(text):,} characters)", shapes)
+
+
+def _context(shapes: Sequence[Shape]) -> int:
+    return max(shape.cache for shape in shapes)
+
+
+def _check_count(tokens: int, shapes: Sequence[Shape]) -> None:
+    try:
+        check_fits(shapes, tokens)
+    except InputError as error:
+        raise PromptTooLongError(str(error)) from None
+
+
+def _too_long(size: str, shapes: Sequence[Shape]) -> PromptTooLongError:
+    return PromptTooLongError(
+        f"The prompt has {size}, and this bundle's cache holds {_context(shapes)} tokens. "
+        "Shorten it, or export with a larger cache (--shapes)."
+    )
