@@ -7,13 +7,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from llmc.bundle.folder import read_json_object
 from llmc.compiler.ir import Program
 from llmc.runtime import text
 from llmc.targets.onnx.attention import head_size
+from llmc.targets.stock_text import applied_settings
 
+RUNTIME = "onnxruntime-genai"
 MODEL_FILE = "model.onnx"
-_SEARCH_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_SEARCH_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "min_length")
 
 
 def describe_model(program: Program, context: int) -> dict[str, Any]:
@@ -43,12 +44,13 @@ def describe_model(program: Program, context: int) -> dict[str, Any]:
 
 
 def write_config(bundle: Path, folder: Path, model: dict[str, Any]) -> None:
-    settings = read_json_object(bundle / text.GENERATION_CONFIG_NAME)
+    settings = applied_settings(bundle, RUNTIME, (*_SEARCH_KEYS, "eos_token_id", "max_length"))
     ids = {name: settings[name] for name in ("bos_token_id", "eos_token_id") if settings.get(name) not in (None, [])}
     # The runtime's default is 0, a real token, and it masks out the pad id wherever that stands in a batch.
     ids["pad_token_id"] = settings.get("pad_token_id", model["vocab_size"] - 1)
     search = {name: settings[name] for name in _SEARCH_KEYS if name in settings}
-    search |= {"max_length": model["context_length"], "past_present_share_buffer": True}
+    longest = min(settings.get("max_length", model["context_length"]), model["context_length"])
+    search |= {"max_length": longest, "past_present_share_buffer": True}
     config = {"model": model | ids, "search": search}
     (folder / "genai_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
     for name in (text.TOKENIZER_NAME, text.TOKENIZER_CONFIG_NAME, text.CHAT_TEMPLATE_NAME):

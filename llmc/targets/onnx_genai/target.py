@@ -8,13 +8,16 @@ from pathlib import Path
 from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
+from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Job
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.onnx.target import BYTES_PER_NODE, OnnxTarget, write_graphs
-from llmc.targets.onnx_genai.config import MODEL_FILE, describe_model, write_config
+from llmc.targets.onnx_genai.config import MODEL_FILE, RUNTIME, describe_model, write_config
 from llmc.targets.onnx_genai.graph import decoder_graph
+from llmc.targets.stock_text import warn_of_differences
 from llmc.targets.weight_files import WeightFiles
+from llmc.units import MIB
 
 
 class OnnxGenAiTarget(OnnxTarget):
@@ -33,10 +36,15 @@ class OnnxGenAiTarget(OnnxTarget):
         files = WeightFiles.by_stage(program, ENCODING)
         graphs = {MODEL_FILE: partial(decoder_graph, program, files, self.int8_activations)}
         size = BYTES_PER_NODE * len(program.find())
-        write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), size=size, work=0.1)
+        # For the process that tries the tokenizer. Fitted to BPE tokenizers of 300 to 256,000 tokens.
+        finishing = 66 * MIB + 450 * self._model["vocab_size"]
+        write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)
         return Build(
             TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE)), [write, *files.jobs()]
         )
 
     def finish(self, bundle: Path) -> None:
         write_config(bundle, bundle / self.name, self._model)
+        if Tokenizer.exists(bundle):
+            remedy = "Give `apply_chat_template` a simpler one as `template_str`, or format the prompts yourself."
+            warn_of_differences(bundle, bundle / self.name, "onnxruntime_genai", RUNTIME, remedy)

@@ -11,6 +11,7 @@ from pathlib import Path
 from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
+from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.structure import crop_positions
 from llmc.errors import UnsupportedError
@@ -24,11 +25,12 @@ from llmc.targets.openvino.stateful_graph import pageable
 from llmc.targets.openvino.storage import WeightsFile
 from llmc.targets.openvino_genai.graph import pipeline_graph
 from llmc.targets.openvino_genai.text_models import (
+    RUNTIME,
     conversion_memory,
-    warn_of_differences,
     write_generation_config,
     write_tokenizer,
 )
+from llmc.targets.stock_text import warn_of_differences
 
 log = logging.getLogger("llmc")
 
@@ -82,4 +84,6 @@ class OpenVinoGenAiTarget(Target):
         )
         if Tokenizer.exists(bundle):
             write_tokenizer(bundle, folder)
-            warn_of_differences(bundle, folder)
+            release_memory()
+            remedy = "Give it a simpler one with `set_chat_template`, or prompts that are already formatted."
+            warn_of_differences(bundle, folder, "openvino_genai", RUNTIME, remedy)

@@ -3,39 +3,42 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from llmc.bundle.folder import read_json_object
-from llmc.errors import InputError, UnsupportedError
+from llmc.errors import UnsupportedError
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.text import (
     CHAT_TEMPLATE_NAME,
     GENERATION_CONFIG_NAME,
     TOKENIZER_CONFIG_NAME,
     TOKENIZER_NAME,
-    Tokenizer,
 )
+from llmc.targets.stock_text import applied_settings
 from llmc.units import MIB
 
-log = logging.getLogger("llmc")
+RUNTIME = "LLMPipeline"
 
-_PROBES = ("Hello, world! It's 12345.", "a  b\n\n\tand a tab", "naïve café 日本語 🙂", "def f(x):\n    return x")
 _NUMBERED_NAME = re.compile(r"[A-Za-z0-9]+_\d+(\.\d+)?")
-_CHAT = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), _PROBES, strict=False)]
+# Not `max_new_tokens`: the pipeline would let it run past the position tables.
+_APPLIED = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("min_new_tokens", "max_length", "stop_strings", "eos_token_id"),
+)
 
 
 def conversion_memory(vocabulary: int) -> int:
-    """Fitted to BPE tokenizers of 49,152 and 128,000 tokens. The floor is OpenVINO's libraries."""
-    return max(110 * MIB, 2900 * vocabulary)
+    """Fitted to BPE tokenizers of 49,152 and 128,000 tokens. The floor is OpenVINO's libraries, in two processes."""
+    return max(165 * MIB, 2900 * vocabulary)
 
 
 def write_generation_config(bundle: Path, folder: Path, context: int) -> None:
     """`max_length` keeps the pipeline inside the position tables."""
-    settings = read_json_object(bundle / GENERATION_CONFIG_NAME) | {"max_length": context}
+    settings = applied_settings(bundle, RUNTIME, _APPLIED)
+    settings["max_length"] = min(settings.get("max_length", context), context)
     if not settings.get("eos_token_id"):
         settings.pop("eos_token_id", None)
     if isinstance(settings.get("stop_strings"), str):
@@ -73,30 +76,3 @@ def _renumber(model: Any) -> None:
             node.friendly_name = f"{node.get_type_name()}_{number}"
         for output in node.outputs():
             output.set_names({node.friendly_name if _NUMBERED_NAME.fullmatch(name) else name for name in output.names})
-
-
-def warn_of_differences(bundle: Path, folder: Path) -> None:
-    """The pipeline has its own regular expressions, normalizers and Jinja, and they are not always faithful."""
-    original, converted = Tokenizer(bundle), import_without_telemetry("openvino_genai").Tokenizer(folder)
-    for text in (*_PROBES, *(f"a{token}b" for token in original.special_tokens.values())):
-        if converted.encode(text).input_ids.data[0].tolist() != original.encode(text):
-            log.warning(
-                "LLMPipeline splits %r into other tokens than the model's tokenizer does, so it may answer worse than "
-                "`llmc run`. Give it token ids to avoid that.",
-                text,
-            )
-            break
-    if original.has_chat_template and not _renders_alike(original, converted):
-        log.warning(
-            "LLMPipeline does not render this model's chat template as transformers does. "
-            "Give it a simpler one with `set_chat_template`, or prompts that are already formatted."
-        )
-
-
-def _renders_alike(original: Tokenizer, converted: Any) -> bool:
-    try:
-        return converted.apply_chat_template(_CHAT, True) == original.render_chat(_CHAT)
-    except InputError:  # the template itself refuses the sample, so there is nothing to compare
-        return True
-    except RuntimeError:
-        return False

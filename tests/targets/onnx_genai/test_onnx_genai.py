@@ -3,10 +3,11 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 import llmc
 from llmc.runtime.text import Tokenizer
-from tests.support.models import EOS_ID, reference_greedy, reference_logits, tiny_model
+from tests.support.models import EOS_ID, reference_greedy, reference_logits, tiny_model, tiny_tokenizer
 from tests.support.programs import random_ids
 
 import_module("llmc.runtime.engines.ort_support")  # turns ONNX Runtime's telemetry off first
@@ -38,6 +39,40 @@ def test_the_stock_runtime_and_llmc_s_own_match_transformers(tmp_path, family, c
     expected = [reference_greedy(folder, prompt, 6, vocab_size=320) for prompt in prompts]
     assert stock_reply(model, prompts[:1], 6) == expected[:1]
     assert stock_reply(model, prompts, 6) == expected
+
+
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "normalizer", "warning"),
+    [
+        (PLAIN_TEMPLATE, None, None),
+        (PLAIN_TEMPLATE.replace("m.content", "m.content | wordwrap(5)"), None, "does not render"),
+        (PLAIN_TEMPLATE, normalizers.Prepend("_"), "into other tokens"),
+    ],
+    ids=["alike", "template", "tokenizer"],
+)
+def test_the_export_tries_the_text_files_in_the_stock_runtime(tmp_path, caplog, template, normalizer, warning):
+    folder, tokenizer = tiny_model(tmp_path / "model"), tiny_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizer
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    llmc.export(folder, output=tmp_path / "out", targets="onnx-genai", precision="FP32", shapes="8t32c", verify=False)
+    warnings = [message for message in caplog.messages if "onnxruntime-genai" in message]
+    assert [warning in message for message in warnings] == [True] * bool(warning)
+
+
+def test_each_generation_setting_reaches_the_stock_runtime_or_a_warning(tmp_path, caplog):
+    folder, prompt = tiny_model(tmp_path / "model"), random_ids(5)
+    (first,) = reference_greedy(folder, prompt, 1, stop_ids=(), vocab_size=320)
+    settings = {"eos_token_id": first, "min_length": 8, "suppress_tokens": [3]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    options = {"targets": "onnx-genai", "precision": "FP32", "shapes": "8t32c", "verify": False}
+    bundle = llmc.export(folder, output=tmp_path / "out", **options)
+    assert "onnxruntime-genai will not apply suppress_tokens from" in caplog.text
+    (reply,) = stock_reply(genai.Model(str(bundle.path / "onnx-genai")), [prompt], 3)
+    assert len(reply) == 3 and first not in reply
 
 
 def test_the_stock_runtime_answers_from_a_real_model(tmp_path):

@@ -1,5 +1,7 @@
 """The `openvino-genai` folder, under the stock `LLMPipeline` and under llmc's runtime."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -96,6 +98,17 @@ def test_llmc_runs_the_folder(source, bundle):
 def test_equal_exports_have_equal_bytes(source, bundle, tmp_path, caplog):
     assert export(source, tmp_path / "again").manifest.files == bundle.manifest.files
     assert "LLMPipeline splits" not in caplog.text and "does not render" not in caplog.text
+
+
+def test_each_generation_setting_reaches_the_pipeline_or_a_warning(tmp_path, caplog):
+    source = tiny_model(tmp_path / "model", vocab_size=300)
+    (first,) = expected(source, IDS, 1)
+    settings = {"eos_token_id": first, "min_new_tokens": 3, "max_new_tokens": 999, "suppress_tokens": [3]}
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    pipe = pipeline(export(source, tmp_path / "out"), **EXACT)
+    assert "LLMPipeline will not apply max_new_tokens, suppress_tokens from" in caplog.text
+    reply = pipe.generate(openvino.Tensor(np.array([IDS])), max_new_tokens=3).tokens[0]
+    assert len(reply) == 3 and first not in reply
 
 
 def test_a_template_that_the_pipeline_renders_otherwise_is_reported(tmp_path, caplog):
