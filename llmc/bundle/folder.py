@@ -49,8 +49,9 @@ class BundleFolder:
 
     @property
     def size(self) -> int:
-        """Bytes on disk."""
-        return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
+        """Bytes on disk, without any other files that the folder holds."""
+        files = (self.path / name for name in {*self.manifest.files, MANIFEST_NAME, REPORT_NAME, "report.html"})
+        return sum(file.stat().st_size for file in files if file.is_file())
 
     def target_name(self, name: str | None = None) -> str:
         """Checks that the bundle holds this target. None means the first."""

@@ -1,10 +1,11 @@
 """The folder of resumable work, shared safely by any number of processes.
 
-    entries/KIND/KEY/   record.json, and the entry's files under data/
-    digests/            the hashes of large files, remembered
-    users/ID.lock       held for as long as one WorkCache is open
-    users/ID/           its scratch folders, and a pin for each entry that it uses
+    entries/KIND/KEY@CODE/   record.json, and the entry's files under data/
+    digests/                 the hashes of large files, remembered
+    users/ID.lock            held for as long as one WorkCache is open
+    users/ID/                its scratch folders, and a pin for each entry that it uses
 
+CODE is a hash of the whole llmc package, so no key has to list the source files that it depends on.
 A process that dies loses its lock, which is how others know that its folder can go.
 """
 
@@ -27,10 +28,17 @@ from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from llmc.compiler.full_disk import FullDiskError, WrittenFolder, naming_full_disk
+from llmc.compiler.input_files import InputFiles, file_stamp
+from llmc.compiler.package_identity import package_identity
 from llmc.errors import InputError
 
 _RECORD, _DATA = "record.json", "data"
 _USER_ID = re.compile(r"[0-9a-f]{32}")
+_MEMO_BYTES = 129
+
+SOURCE_FOLDERS = "source"
+"""The one kind of entry that no code determines, and that outlives an upgrade: where a local checkpoint is."""
 
 
 def digest(*parts: Any) -> str:
@@ -62,19 +70,18 @@ class WorkCache:
     def __init__(self, root: str | Path | None = None) -> None:
         self.root = (default_root() if root is None else Path(root)).absolute()
         self._own = self.root / "users" / uuid.uuid4().hex
+        self._code = package_identity()[:16]
+        self._lock = FileLock(self._own.with_suffix(".lock"), thread_local=False)
+        self.disk = WrittenFolder(self.root, "LLMC_CACHE")
+        self.inputs = InputFiles()  # once one of these has changed, `put` stores nothing
+        self._release = weakref.finalize(self, _leave, self._own, self._lock, os.getpid())
         try:
-            for name in ("entries", "digests", "users"):
-                (self.root / name).mkdir(parents=True, exist_ok=True)
-            with self._exclusive():
-                lock = FileLock(self._own.with_suffix(".lock"), thread_local=False)
-                lock.acquire()
-                (self._own / "pins").mkdir(parents=True)
-                self._sweep()
+            with suppress(FullDiskError):  # a full cache can still be listed and pruned
+                self._register()
         except OSError as error:
             raise InputError(
                 f"Cannot use {self.root} as the cache: {error.strerror}. Set LLMC_CACHE to a folder that you can write."
             ) from None
-        self._release = weakref.finalize(self, _leave, self._own, lock, os.getpid())
 
     def close(self) -> None:
         self._release()
@@ -92,21 +99,26 @@ class WorkCache:
         """A file's SHA-256, computed again only when its size or times change."""
         path = Path(path).resolve()
         status = path.stat()
-        # The change time catches a replacement that kept the modification time, as `cp -p` does.
-        stamp = digest(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        stamp = file_stamp(path) or ()
         memo = self.root / "digests" / digest(str(path))
         with suppress(OSError, ValueError):
             value, check = memo.read_text().split()
-            if check == digest(stamp, value):
+            if check == digest(digest(*stamp), value):
                 return value
         # A file written a moment ago could be written again within the same tick of the clock.
         settled = abs(time.time() - status.st_mtime) > 2
         value = _sha256(path)
-        if settled:
+        if settled and file_stamp(path) == stamp:
             with self.scratch() as folder:
-                (folder / "memo").write_text(f"{value} {digest(stamp, value)}")
+                (folder / "memo").write_text(f"{value} {digest(digest(*stamp), value)}")
                 (folder / "memo").replace(memo)
         return value
+
+    def input_digest(self, path: Path) -> str:
+        """Return the SHA-256 of an input file, which from now on must not change."""
+        self.inputs.add(path)
+        with self.inputs.checked():
+            return self.file_digest(path)
 
     def path(self, kind: str, key: str) -> Path:
         """Where an entry's files are once `put` ends. Unlike `get`, this checks nothing."""
@@ -115,7 +127,8 @@ class WorkCache:
     def get(self, kind: str, key: str) -> Path | None:
         """The folder of an entry whose files are intact. A damaged entry is deleted."""
         entry = self._entry(kind, key)
-        with self._exclusive():
+        self._register()
+        with naming_full_disk(self.disk), self._exclusive():
             if not entry.exists():
                 return None
             self._pin(entry).touch()
@@ -137,7 +150,8 @@ class WorkCache:
         with self.scratch() as folder:
             draft = folder / "entry"
             (draft / _DATA).mkdir(parents=True)
-            yield draft / _DATA
+            with self.inputs.checked():
+                yield draft / _DATA
             files = {name: [path.stat().st_size, _sha256(path)] for name, path in _files(draft / _DATA).items()}
             (draft / _RECORD).write_text(json.dumps({"label": label, "files": files}))
             while self.get(kind, key) is None:
@@ -160,17 +174,19 @@ class WorkCache:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty folder on the cache's disk, removed afterwards."""
-        self._own.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=self._own))
+        self._register()
+        with naming_full_disk(self.disk):
+            folder = Path(tempfile.mkdtemp(dir=self._own))
         try:
-            yield folder
+            with self.disk.writing(folder):
+                yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
     def entries(self) -> list[Entry]:
         """Least recently used first."""
-        with self._exclusive():
-            return self._list()
+        with naming_full_disk(self.disk), self._exclusive():
+            return list(self._list().values())
 
     def prune(self, max_size: int | None = None, older_than: float | None = None) -> list[Entry]:
         """Removes entries unused for `older_than` seconds, then the least recently used until `max_size` bytes are
@@ -178,61 +194,85 @@ class WorkCache:
         """
         everything = max_size is None and older_than is None
         removed: list[Entry] = []
-        with self.scratch() as trash, self._exclusive():
+        with naming_full_disk(self.disk), self._exclusive():
             entries = self._list()
-            total = sum(entry.size for entry in entries)
-            for entry in entries:
+            total = sum(entry.size for entry in entries.values())
+            for folder, entry in entries.items():
                 too_old = older_than is not None and time.time() - entry.last_used > older_than
                 too_much = max_size is not None and total > max_size
                 if (everything or too_old or too_much) and not entry.in_use:
-                    (self.root / "entries" / entry.kind / entry.key).rename(trash / str(len(removed)))
+                    # In place, which takes no room. The record goes last, so an interrupted prune can be repeated.
+                    shutil.rmtree(folder / _DATA, ignore_errors=True)
+                    shutil.rmtree(folder, ignore_errors=True)
                     total -= entry.size
                     removed.append(entry)
             if everything:
                 for memo in (self.root / "digests").glob("[0-9a-f]" * 64):
-                    memo.unlink()
+                    if memo.is_file() and memo.stat().st_size == _MEMO_BYTES:
+                        memo.unlink()
         return removed
 
     def clear(self) -> list[Entry]:
         return self.prune()
+
+    def _register(self) -> None:
+        """Take this object's lock and make its folder, unless that is done."""
+        if not (self._own / "pins").is_dir():
+            with naming_full_disk(self.disk):
+                for name in ("entries", "digests", "users"):
+                    (self.root / name).mkdir(parents=True, exist_ok=True)
+                with self._exclusive():
+                    self._sweep()
+                    if not self._lock.is_locked:
+                        self._lock.acquire()
+                    (self._own / "pins").mkdir(parents=True, exist_ok=True)
 
     def _exclusive(self) -> BaseFileLock:
         """Held briefly, around each change to which entries exist and who uses them."""
         return FileLock(self.root / "llmc.lock")
 
     def _entry(self, kind: str, key: str) -> Path:
-        return self.root / "entries" / _file_name(kind) / _file_name(key)
+        code = "" if kind == SOURCE_FOLDERS else f"@{self._code}"
+        return self.root / "entries" / _file_name(kind) / f"{_file_name(key)}{code}"
 
     def _pin(self, entry: Path) -> Path:
         return self._own / "pins" / digest(entry.parent.name, entry.name)
 
     def _pins(self) -> set[str]:
         pins: set[str] = set()
-        for user in (self.root / "users").iterdir():
+        for user in (self.root / "users").glob("*"):
             with suppress(OSError):
                 pins.update(pin.name for pin in (user / "pins").iterdir())
         return pins
 
-    def _list(self) -> list[Entry]:
+    def _list(self) -> dict[Path, Entry]:
         self._sweep()
-        pins, entries = self._pins(), []
+        pins, entries = self._pins(), {}
         for record in (self.root / "entries").glob(f"*/*/{_RECORD}"):
             folder, label = record.parent, "(damaged)"
             with suppress(OSError, ValueError, LookupError, TypeError):
-                label = str(json.loads(record.read_text())["label"])
+                content = json.loads(record.read_text())
+                label = str(content["label"]) if "files" in content else label
+            # LLMC_CACHE may name a folder that holds the user's files too.
+            names = {path.name for path in folder.iterdir()}
+            if label == "(damaged)" and names != {_RECORD, _DATA}:
+                continue
             size = sum(path.stat().st_size for path in _files(folder / _DATA).values())
             in_use = self._pin(folder).name in pins
-            entries.append(Entry(folder.parent.name, folder.name, label, size, record.stat().st_mtime, in_use))
-        return sorted(entries, key=lambda entry: entry.last_used)
+            key = folder.name.partition("@")[0]
+            entries[folder] = Entry(folder.parent.name, key, label, size, record.stat().st_mtime, in_use)
+        return dict(sorted(entries.items(), key=lambda item: item[1].last_used))
 
     def _sweep(self) -> None:
         """Removes what killed processes left."""
-        for name in {path.stem for path in (self.root / "users").iterdir()} - {self._own.name}:
+        users = self.root / "users"
+        names = {path.stem for path in users.glob("*.lock")} | {path.parent.name for path in users.glob("*/pins")}
+        for name in names - {self._own.name}:
             if _USER_ID.fullmatch(name):
-                lock = FileLock(self.root / "users" / f"{name}.lock")
+                lock = FileLock(users / f"{name}.lock")
                 with suppress(Timeout, OSError):
                     lock.acquire(blocking=False)
-                    _leave(self.root / "users" / name, lock, os.getpid())
+                    _leave(users / name, lock, os.getpid())
 
 
 def _leave(folder: Path, lock: BaseFileLock, owner: int) -> None:

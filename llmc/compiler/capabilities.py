@@ -36,6 +36,7 @@ class Capabilities:
     max_file_bytes: int | None = None  # of one stage's weights
     head_slice_elements: int = 2**25  # the largest matrix that one head graph should hold
     features: frozenset[str] = frozenset()  # the optional features of ops that it has: see `Op.features`
+    normal_float_groups: GroupSizes = ()  # the group sizes at which NF4 is held
 
     def takes(self, node: Node) -> bool:
         """Returns whether the target has the node's op, with every optional feature that the node uses."""
@@ -63,4 +64,7 @@ def common(all_of: Sequence[Capabilities]) -> Capabilities:
         max_file_bytes=min(limits, default=None),
         head_slice_elements=min(item.head_slice_elements for item in all_of),
         features=frozenset.intersection(*(item.features for item in all_of)),
+        normal_float_groups=tuple(
+            size for size in first.normal_float_groups if all(size in item.normal_float_groups for item in all_of)
+        ),
     )

@@ -1,138 +1,264 @@
-"""Describes code and its captured values for cache keys, so that editing a pass invalidates what it produced."""
+"""Hashes a function or object with all that it can read, so that changing a pass invalidates what it produced.
+
+The user's code is followed through globals, closures, defaults, imports and attributes. A library's code stands as its
+name and file. A value that cannot be inspected gets a random hash, so work that depends on it is never reused.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import copyreg
+import dis
 import hashlib
+import io
+import logging
+import os
+import re
 import sys
-import types
-from collections.abc import Iterator, Mapping
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
-from functools import cache, cached_property, partial
-from pathlib import Path
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import resolve_name
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, GetSetDescriptorType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from llmc.compiler.cache import digest
+from llmc.compiler.input_files import Stamp, file_stamp
 
-def code_identity(value: Any, seen: tuple[int, ...] = ()) -> Any:
-    """A JSON-able value that changes when `value` would behave differently."""
-    if id(value) in seen:
-        return "itself"
-    describe = partial(code_identity, seen=(*seen, id(value)))
-    match value:
-        case None | bool() | int() | float() | str():
-            return value
-        case Path() | Enum() | bytes() | torch.dtype() | types.EllipsisType() | slice():
-            return str(value)
-        case torch.Tensor():
-            return describe(value.detach().cpu().double().numpy())
-        case np.ndarray() | np.generic():
-            return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-        case list() | tuple():
-            return [describe(item) for item in value]
-        case set() | frozenset():
-            return sorted(repr(describe(item)) for item in value)
-        case Mapping():
-            return [(describe(key), describe(item)) for key, item in value.items()]
-        case partial():
-            return describe((value.func, value.args, value.keywords))
-        case types.MethodType():
-            return describe((value.__func__, value.__self__))
-        case types.CodeType():
-            return value.co_code.hex(), value.co_names, describe(value.co_consts)
-        case types.FunctionType():
-            captured = [cell.cell_contents for cell in value.__closure__ or ()]
-            used = [value.__globals__.get(name) for name in value.__code__.co_names]
-            settings = [item for item in used if isinstance(item, int | float | str | tuple | torch.Tensor)]
-            own = describe((value.__code__, value.__defaults__, value.__kwdefaults__, captured, settings))
-            return _source_digest(value.__module__), own, users_code(value)
-        case type():
-            methods = [item for item in vars(value).values() if isinstance(item, types.FunctionType)]
-            own = [describe(item.__code__) for item in methods]
-            return value.__qualname__, _source_digest(value.__module__), own, users_code(value)
-        case types.ModuleType() | types.BuiltinFunctionType() | types.MethodDescriptorType():
-            return value.__name__
-        case torch._ops.OpOverload():
-            return str(value)
-    # An attribute that is merely called `key`, such as a pass's option, is no hash.
-    if isinstance(getattr(type(value), "key", None), property | cached_property):
-        return value.key
-    if dataclasses.is_dataclass(value):
-        return describe((type(value), {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}))
-    return describe((type(value), getattr(value, "__dict__", None) or repr(value)))
+_LIBRARIES = frozenset({"llmc", "torch", "numpy", "transformers", *sys.stdlib_module_names})
+_STATELESS = (logging.Logger, type(os.environ), type(threading.Lock()), type(threading.RLock()))
+_READS_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+_READS_ENVIRONMENT = frozenset({"environ", "getenv"})
+_FILE_NAME = re.compile(r".{1,1000}\.\w{1,12}")
 
 
-def users_code(start: type | types.FunctionType) -> list[Any]:
-    """The user's functions, classes and modules that `start` can reach by name, itself included.
+def code_identity(value: Any, outside: bool = True) -> str:
+    """Return a hash that changes when `value` could behave differently.
 
-    Those are what its own package holds, and whatever lies outside Python's libraries. llmc's own code reaches none.
+    With `outside`, that includes the files and environment variables that the user's code names.
     """
-    package = _package(start)
-    if package == "llmc":
-        return []
-    found: dict[Any, Any] = {}
-    pending: list[Any] = [start]
-    while pending:
-        item = pending.pop()
-        if item in found or not (_package(item) == package or _is_loose(item)):
-            continue
-        named = list(_named_by(item))
-        settings = [value for value in named if isinstance(value, int | float | str | types.CodeType)]
-        found[item] = _source_digest(_module_name(item)), code_identity(settings)
-        pending += [value for value in named if isinstance(value, type | types.FunctionType | types.ModuleType)]
-    return list(found.values())
+    walk = _Walk()
+    return digest(walk.describe(value), outside and walk.outside_state())
 
 
-def _named_by(item: type | types.FunctionType | types.ModuleType) -> Iterator[Any]:
-    if isinstance(item, types.FunctionType):
-        codes = [item.__code__]
-        for code in codes:
-            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-            yield from (item.__globals__.get(name) for name in code.co_names)
-        yield from (item.__code__, *(item.__defaults__ or ()))
-        return
-    yield from getattr(item, "__bases__", ())
-    for name, value in list(vars(item).items()):
-        if isinstance(value, property):
-            yield value.fget
-        elif isinstance(value, staticmethod | classmethod):
-            yield value.__func__
-        elif isinstance(value, types.FunctionType) or not name.startswith("__"):
-            yield value
+def is_own(kind: type) -> bool:
+    """Return whether llmc defines this class."""
+    return _package(kind.__module__) == "llmc"
 
 
-def _module_name(item: Any) -> str:
-    return item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__)
+class _Walk:
+    def __init__(self) -> None:
+        # By id. Each value is kept too, so that its id is not used again.
+        self._seen: dict[int, tuple[Any, str]] = {}
+        self._users_packages: set[str] = set()
+        self._names: set[str] = set()  # the globals and attributes that the user's code mentions
+        self._texts: set[str] = set()
+
+    def describe(self, value: Any) -> Any:
+        if type(value) is str:
+            self._texts.add(value)
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, f"cycle {len(self._seen)}"
+            try:
+                found = digest(type(value).__name__, self._parts(value))
+            except Exception:  # it cannot be pickled, or is nested too deep
+                found = uuid.uuid4().hex
+            self._seen[id(value)] = value, found
+        return [self._seen[id(value)][1]]
+
+    def outside_state(self) -> Any:
+        """Return the state of the files and environment variables that the user's code names in its strings."""
+        if not self._users_packages:
+            return None
+        variables = self._texts & os.environ.keys() if self._names & _READS_ENVIRONMENT else ()
+        paths = {Path(text) for text in self._texts if os.sep in text.strip(os.sep)}
+        folders = {Path(), *paths, *(path.parent for path in paths)}
+        names = [text for text in self._texts if _FILE_NAME.fullmatch(text)]
+        files = paths | {folder / name for folder in filter(os.path.isdir, folders) for name in names}
+        # Stamps, not hashes: a file that is edited during an export and then restored must not get its old key back.
+        return {name: os.environ[name] for name in variables}, sorted(filter(None, map(file_stamp, files)))
+
+    def _all(self, *values: Any) -> list[Any]:
+        return [self.describe(value) for value in values]
+
+    def _parts(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return self._all(*value)
+        if type(value) in (set, frozenset):
+            return sorted(self._all(*sorted(value, key=repr)), key=repr)
+        if type(value) in (dict, MappingProxyType):
+            return [self._all(key, item) for key, item in list(value.items())]
+        match value:
+            case FunctionType():
+                return self._function(value)
+            case type():
+                return self._class(value)
+            case ModuleType():
+                return self._module(value)
+            case CodeType():
+                signature = value.co_varnames, value.co_argcount, value.co_kwonlyargcount
+                return self._all(value.co_code, value.co_exceptiontable, value.co_names, value.co_consts, signature)
+            case MethodType():
+                return self._all(value.__func__, value.__self__)
+            case staticmethod() | classmethod():
+                return self.describe(value.__func__)
+            case property():
+                return self.describe(value.fget)
+            case GetSetDescriptorType():
+                return value.__name__
+            case bytes() | bytearray() | memoryview():
+                return hashlib.sha256(value).hexdigest()
+            case torch.Tensor():
+                flat = value.detach().cpu().to_dense().contiguous().view(-1)
+                return str(value.dtype), value.shape, hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
+            case np.ndarray() if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+                return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+            case PurePath() | torch._ops.OpOverload() | torch._ops.OpOverloadPacket():
+                return self.describe(str(value))
+            case Enum():
+                return self._all(type(value), value.name, value.value)
+            case io.IOBase() if value in (sys.stdout, sys.stderr):
+                return None
+        return None if isinstance(value, _STATELESS) else self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if _has_own_key(kind):
+            return value.key, getattr(value, "name", None)
+        if callable(value) and isinstance(kind.__call__, FunctionType):
+            self._enter(kind.__module__)
+        # Pickling reaches slots and the state of compiled classes. `__getstate__` may leave attributes out.
+        reducer = copyreg.dispatch_table.get(kind)
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        parts = [reduced] if isinstance(reduced, str) else list(reduced)
+        parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
+        return self._all(kind, *parts, getattr(value, "__dict__", None))
+
+    def _function(self, function: FunctionType) -> Any:
+        # `functools.wraps` overwrites `__module__`, so the globals tell where the code comes from.
+        home, code = function.__globals__, function.__code__
+        module = str(home.get("__name__"))
+        self._enter(module)
+        captured = list(_cell_contents(function))
+        own = self._all(code, function.__defaults__, function.__kwdefaults__, captured, vars(function))
+        names = {name for inner in _nested(code) for name in inner.co_names}
+        used = {name: home[name] for name in sorted(names) if name in home}
+        if not self._is_users(module):
+            settings = {name: item for name, item in used.items() if isinstance(item, int | float | str)}
+            return module, _source_digest(module), own, self.describe(settings)
+        self._names |= names
+        if names & _READS_ANY_GLOBAL:
+            used |= _members(home)
+        imported = list(_imported_modules(function))
+        attributes = list(self._library_attributes([*used.values(), *captured, *imported], names))
+        return _source_digest(module), own, self._all(used, imported, attributes)
+
+    def _class(self, kind: type) -> Any:
+        if not self._is_users(kind.__module__) and not _extends_llmc(kind):
+            return kind.__module__, kind.__qualname__, _source_digest(kind.__module__)
+        self._enter(kind.__module__)
+        members = {name: item for name, item in _members(vars(kind)).items() if name != "_abc_impl"}
+        return kind.__qualname__, _source_digest(kind.__module__), self._all(members, kind.__bases__, type(kind))
+
+    def _module(self, module: ModuleType) -> Any:
+        if not self._is_users(module.__name__):
+            return module.__name__, _source_digest(module.__name__)
+        return _source_digest(module.__name__), self.describe(_members(vars(module)))
+
+    def _library_attributes(self, values: Iterable[Any], names: set[str]) -> Iterator[tuple[str, Any]]:
+        """Yield each attribute called one of `names`, of the library modules in `values` and of their submodules."""
+        modules = [value for value in values if isinstance(value, ModuleType)]
+        for module in modules:
+            if not self._is_users(module.__name__):
+                for name in sorted(names & vars(module).keys()):
+                    value = vars(module)[name]
+                    if isinstance(value, ModuleType):
+                        modules += [] if value in modules else [value]
+                    elif not callable(value):
+                        yield name, value
+
+    def _enter(self, module: str) -> None:
+        """Count the first package whose code is met as the user's, so that an installed pass is followed too."""
+        if _package(module) not in _LIBRARIES and (not self._users_packages or not _is_installed(module)):
+            self._users_packages.add(_package(module))
+
+    def _is_users(self, module: str) -> bool:
+        package = _package(module)
+        return package not in _LIBRARIES and (package in self._users_packages or not _is_installed(module))
 
 
-def _package(item: Any) -> str:
-    return _module_name(item).partition(".")[0]
+def _has_own_key(kind: type) -> bool:
+    """Return whether the class is one of llmc's that hash themselves, as weights, nodes and graphs do."""
+    owner = next((base for base in kind.__mro__ if "key" in vars(base)), None)
+    return owner is not None and is_own(owner) and isinstance(vars(owner)["key"], property | cached_property)
 
 
-def _is_loose(item: Any) -> bool:
-    file = getattr(sys.modules.get(_module_name(item)), "__file__", None)
-    if not file or _package(item) == "llmc" or _package(item) in sys.stdlib_module_names:
-        return False
-    return not {"site-packages", "dist-packages"} & set(Path(file).parts) and Path(file).is_file()
+def _extends_llmc(kind: type) -> bool:
+    return not is_own(kind) and any(map(is_own, kind.__mro__))
 
 
-def _source_digest(module: str) -> str:
+def _members(namespace: Any) -> dict[str, Any]:
+    """Return a class's or module's attributes, without Python's bookkeeping."""
+    items = list(namespace.items())
+    return {name: item for name, item in items if not name.startswith("__") or isinstance(item, FunctionType)}
+
+
+def _cell_contents(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _imported_modules(function: FunctionType) -> Iterator[ModuleType]:
+    """Yield the modules that a function imports in its body. They are imported now, as a call would."""
+    for code in _nested(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                name = resolve_name("." * level.argval + step.argval, function.__globals__.get("__package__"))
+                for each in (_package(name), name, *(f"{name}.{member}" for member in members.argval or ())):
+                    with suppress(ImportError):  # an optional package, or a member that is no module
+                        yield import_module(each)
+
+
+def _package(module: str) -> str:
+    return str(module).partition(".")[0]
+
+
+def _source_file(module: str) -> Path | None:
     file = getattr(sys.modules.get(module), "__file__", None)
-    if not file or not Path(file).is_file():
-        return module
-    return _file_digest(Path(file), Path(file).stat().st_mtime_ns)
+    return Path(file) if isinstance(file, str) else None
+
+
+def _is_installed(module: str) -> bool:
+    file = _source_file(module) or _source_file(_package(module))
+    return file is not None and not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+
+
+def _source_digest(module: str) -> str | None:
+    file = _source_file(module)
+    if _package(module) == "llmc" or file is None or file.suffix != ".py":  # every cache entry covers llmc's source
+        return None
+    stamp = file_stamp(file)
+    return stamp and _file_digest(file, stamp)
 
 
 @cache
-def _file_digest(path: Path, _modified: int) -> str:
+def _file_digest(path: Path, _stamp: Stamp) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-@cache
-def package_identity(*folders: str) -> str:
-    """A hash of llmc's own source under `folders`, so that a cache never outlives the code that filled it."""
-    package = Path(__file__).parent.parent
-    files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from llmc.compiler.cache import WorkCache
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.checkpoint import read_safetensors_header
-from llmc.compiler.ir import GraphError, Node, Program, format_program, verify_program
+from llmc.compiler.ir import GraphError, Node, Program, verify_program
+from llmc.compiler.ir_dump import IrDump
 from llmc.compiler.progress import Progress
 from llmc.compiler.weights import StoredWeight, Weight
 from llmc.errors import Error, InputError
@@ -41,8 +42,9 @@ class Context:
 
     def open_safetensors(self, path: str | Path) -> dict[str, Weight]:
         """A file's tensors as lazy weights, by name. Only its header is read."""
+        self.cache.inputs.add(Path(path))
         tensors = read_safetensors_header(path)
-        file_digest = functools.cache(self.cache.file_digest)
+        file_digest = functools.cache(self.cache.input_digest)
         return {name: StoredWeight(name, tensor.shape, tensor, file_digest) for name, tensor in tensors.items()}
 
 
@@ -80,23 +82,6 @@ class Pass:
         except Exception as error:
             error.add_note(f"at {node}")
             raise
-
-
-class IrDump:
-    """Writes the program after each pass, numbered, so that `diff` shows each one's effect."""
-
-    def __init__(self, folder: Path | None, prefix: str = "", count: int = 0) -> None:
-        self.folder, self.prefix, self.count = folder, prefix, count
-
-    def write(self, name: str, program: Program) -> None:
-        if self.folder is not None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            file_name = re.sub(r"[^\w.-]", "_", f"{self.count:02d}-{self.prefix}{name}.txt")
-            (self.folder / file_name).write_text(format_program(program), encoding="utf-8")
-        self.count += 1
-
-    def for_target(self, target: str) -> IrDump:
-        return IrDump(self.folder, f"{target}-", self.count)
 
 
 def run_passes(program: Program, passes: Sequence[Pass], context: Context, dump: IrDump | None = None) -> Program:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llmc.compiler.ir import Program
-from llmc.compiler.pipeline import Context, IrDump, Pass, run_passes
+from llmc.compiler.ir_dump import IrDump
+from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.targets import check_support
@@ -34,13 +35,18 @@ class Lowered:
 class Compilation:
     traced: Program
     float_program: Program  # just before quantization
+    unquantized: Program  # what `quantize` is given, in which a user's pass may have quantized some matrices
     quantized: Program
     lowered: list[Lowered]
 
 
-def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
+def weight_formats(options: ExportOptions) -> Formats:
     rules = tuple(WeightRule(pattern, item.bits, item.group_size) for pattern, item in options.overrides.items())
-    formats = Formats(options.precision.weight_bits, options.group_size, rules)
+    return Formats(options.precision.weight_bits, options.group_size, rules)
+
+
+def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
+    formats = weight_formats(options)
     calibrated = options.resolved_method == "gptq"
     rotate = calibrated if options.rotate is None else options.rotate
     quantize = Quantize(formats, calibrated, spare_bytes)
@@ -57,7 +63,9 @@ def compile_program(
     context: Context,
     spare_bytes: int = 0,
 ) -> Compilation:
-    dump = IrDump(options.dump_ir if options.dry_run or not context.planning else None)
+    last_run = options.dry_run or not context.planning
+    custom.forget_changes()
+    dump = IrDump(options.dump_ir, writes=last_run)
     dump.write("trace", traced)
     passes = custom.into_shared(shared_passes(options, spare_bytes))
     split = next(number for number, step in enumerate(passes) if isinstance(step, Quantize))
@@ -67,6 +75,8 @@ def compile_program(
         # A user's quantizer is measured against the float program, as llmc's own is.
         if not any(isinstance(weight, QuantizedWeight) for weight in program.graph.weights):
             float_program = program
+    if last_run:
+        custom.warn_of_idle(context.planning)  # before calibration, which may take hours
     quantized = run_passes(program, passes[split:], context, dump)
     staged = [
         (target, run_target_passes(quantized, target, custom, context, dump.for_target(target.name)))
@@ -74,7 +84,9 @@ def compile_program(
     ]
     check_support(staged)
     lowered = [Lowered(target, program, target.build(program)) for target, program in staged]
-    return Compilation(traced, float_program, quantized, lowered)
+    if last_run:
+        custom.warn_of_idle(context.planning)
+    return Compilation(traced, float_program, program, quantized, lowered)
 
 
 def run_target_passes(

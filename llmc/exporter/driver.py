@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 import shutil
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +17,12 @@ from huggingface_hub import constants as hub
 
 from llmc.bundle.folder import write_manifest
 from llmc.compiler.cache import WorkCache
+from llmc.compiler.full_disk import WrittenFolder, naming_full_disk
 from llmc.compiler.memory import release_memory
 from llmc.compiler.progress import Progress
-from llmc.errors import InputError
 from llmc.exporter import record, sizing
 from llmc.exporter.compilation import Compilation, compile_program
-from llmc.exporter.destination import draft_bundle
+from llmc.exporter.destination import draft_bundle, output_disk
 from llmc.exporter.jobs import run_jobs
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.plan import Plan
@@ -62,31 +63,44 @@ class Export:
 
     def run(self) -> Bundle:
         plan = self.plan()
+        disk = output_disk(plan.output)
         plan.check_machine(self.cache.root, Path(hub.HF_HUB_CACHE))
-        prepared = self._with_weights(self._prepared)
-        try:
-            with draft_bundle(plan.output, self.options.force) as folder, prepared.custom.naming_faults():
-                self._fill(folder, prepared)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise InputError("The disk filled up during the export. Free some space and run it again.") from error
+        with self.cache.inputs.checked():
+            prepared = self._with_weights(self._prepared)
+        with (
+            draft_bundle(plan.output, self.options.force) as folder,
+            self._naming_causes(replace(disk, draft=folder)),
+            disk.writing(folder),
+            prepared.custom.naming_faults(),
+        ):
+            self._fill(folder, prepared)
+            remember_source(Bundle.open(folder).manifest.model, prepared.model.checkpoint.folder, self.cache)
         if plan.max_memory and self.monitor.peak > plan.max_memory:
             log.warning("The export took %s, more than planned and allowed.", format_memory(self.monitor.peak))
-        bundle = Bundle.open(plan.output)
-        remember_source(bundle.manifest.model, prepared.model.checkpoint.folder, self.cache)
-        return bundle
+        return Bundle.open(plan.output)
 
     @cached_property
     def _prepared(self) -> Preparation:
-        return prepare(self.options, self.cache, self.monitor, self._text_folder, self._file_digest)
+        with self._naming_causes():
+            return prepare(self.options, self.cache, self.monitor, self._text_folder, self._file_digest)
+
+    @contextmanager
+    def _naming_causes(self, *written: WrittenFolder) -> Iterator[None]:
+        """Raise the error for a changed input or a full disk, in place of whichever failure it led to."""
+        temporary = WrittenFolder(Path(tempfile.gettempdir()), "TMPDIR")
+        with (
+            self.cache.inputs.checked(),
+            naming_full_disk(*written, self.cache.disk, temporary),
+            self.cache.disk.writing(self._text_folder),
+        ):
+            yield
 
     def _file_digest(self, path: Path) -> str:
         return self._start_hashing(path).result()
 
     def _start_hashing(self, path: Path) -> Future[str]:
         if path not in self._digests:
-            self._digests[path] = self._hashing.submit(self.cache.file_digest, path)
+            self._digests[path] = self._hashing.submit(self.cache.input_digest, path)
         return self._digests[path]
 
     def _with_weights(self, prepared: Preparation) -> Preparation:
@@ -109,11 +123,12 @@ class Export:
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
         for item in compiled.lowered:
-            name = item.target.name
+            name, disk = item.target.name, output_disk(plan.output)
             self.monitor.job_seconds[name] = run_jobs(
-                name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor
+                name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor, disk
             )
             item.target.finish(folder)
+            disk.check_room(folder)  # some vendors' writers cut a file short and report nothing
             release_memory()
         with self.monitor.task("Hashing"):
             write_manifest(folder, record.make_manifest(folder, options, prepared, compiled, self._file_digest))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from llmc.exporter.destination import existing_ancestor
+from llmc.exporter.output_folder import existing_ancestor
 
 # (mount, limit, usage, the statistics that count reclaimable file pages), for cgroups of version 2 and 1
 _CGROUP_FILES = {

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llmc.compiler.cache import WorkCache
 from llmc.compiler.calibration import Calibration
@@ -19,10 +21,12 @@ from llmc.errors import InputError
 from llmc.exporter import calibration_set, sizing
 from llmc.exporter.compilation import Compilation, compile_program
 from llmc.exporter.custom_passes import CustomPasses
-from llmc.exporter.destination import check_destination
+from llmc.exporter.destination import sweep_drafts
+from llmc.exporter.idle_options import warn_of_idle_options
 from llmc.exporter.jobs import check_cluster
 from llmc.exporter.memory import plan_memory
 from llmc.exporter.monitor import Monitor
+from llmc.exporter.output_folder import UNLISTED_FILES, bundle_files, check_nothing_is_lost, check_output
 from llmc.exporter.plan import Plan, TargetPlan
 from llmc.exporter.targets import open_targets
 from llmc.exporter.text_files import write_text_files
@@ -63,9 +67,11 @@ def prepare(
 ) -> Preparation:
     """The cheapest checks come first. It leaves the bundle's tokenizer files in `text_folder`."""
     if options.output is not None and not options.dry_run:
-        check_destination(options.output, options.force)
+        _check_output(options.output, options, cache)
+    cache.inputs.add(*_named_inputs(options))
     targets = open_targets(options)
     custom = CustomPasses(options.passes, targets)
+    cache.inputs.include(custom.inputs)
     calibration_set.check_calibration_options(options)
     if options.group_size and not options.precision.quantized and not options.overrides:
         raise InputError(f"Precision {options.precision} has no groups. Remove the group size, or use -p A16W4.")
@@ -76,9 +82,10 @@ def prepare(
         trust_remote_code=options.trust_remote_code,
         require_weights=not options.dry_run,
     )
+    cache.inputs.include(checkpoint.inputs)
     output = options.output or Path(f"{checkpoint.name.rpartition('/')[2]}-llmc")
     if not options.dry_run:
-        check_destination(output, options.force)
+        _check_output(output, options, cache)
 
     with monitor.task("Tracing"):
         model = trace_model(checkpoint, options, file_digest)
@@ -89,9 +96,11 @@ def prepare(
 
     with monitor.task("Planning"):
         context = Context(common([target.capabilities() for target in targets]), cache, monitor)
+        findings: dict[str, Any] = {}
 
         def rehearse(spare_bytes: int) -> Compilation:
-            planning = replace(context, planning=True, findings={})
+            findings.clear()
+            planning = replace(context, planning=True, findings=findings)
             return compile_program(model.trace.program, options, targets, custom, planning, spare_bytes)
 
         spare_bytes, compiled = sizing.spend_max_size(options, rehearse(0), text_folder, rehearse)
@@ -143,4 +152,30 @@ def prepare(
         spare_bytes=spare_bytes,
     )
     plan.check_budget()
+    if not options.dry_run:
+        check_nothing_is_lost(output, _new_files(compiled, text_folder, output), cache.inputs.paths)
+    warn_of_idle_options(options, compiled, findings, bool(might_calibrate))
     return Preparation(plan, model, targets, custom, context)
+
+
+def _check_output(output: Path, options: ExportOptions, cache: WorkCache) -> None:
+    sweep_drafts(output)
+    check_output(output, options.force, filter(None, (cache.root, options.dump_ir)))
+
+
+def _named_inputs(options: ExportOptions) -> list[Path]:
+    """Return the files that options name, the model's and the passes' aside."""
+    paths = [] if options.calibration in ("none", "general") else [Path(options.calibration)]
+    if paths and os.path.isdir(paths[0]):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        paths = list(paths[0].rglob("[!.]*"))
+    delegate = options.delegate and Path(options.delegate.rpartition(":")[0])
+    return [path for path in (*paths, options.preformatter, delegate) if isinstance(path, Path)]
+
+
+def _new_files(compiled: Compilation, text_folder: Path, output: Path) -> list[str]:
+    """Return the names that the bundle will take, as far as the plan knows them."""
+    text = [path.relative_to(text_folder).as_posix() for path in text_folder.rglob("*") if path.is_file()]
+    made = [item.target.path(file) for item in compiled.lowered for job in item.build.jobs for file in job.makes]
+    # `Target.finish` may add any file, so a target that the old bundle lacks takes its whole folder.
+    folders = {item.target.name for item in compiled.lowered} - {Path(name).parts[0] for name in bundle_files(output)}
+    return [*UNLISTED_FILES, *text, *made, *sorted(folders)]

@@ -69,6 +69,7 @@ class Target(ABC):
     socs: ClassVar[tuple[str, ...]] = ()  # the chips that `--soc` may name for it
     packages: ClassVar[tuple[str, ...]] = ()  # distributions whose versions the manifest records
     copies_text_files: ClassVar[bool] = False  # `finish` puts a form of the tokenizer in the target's own folder
+    uses_share_weights: ClassVar[bool] = False  # `--no-share-weights` changes its files
 
     def __init__(self, options: ExportOptions) -> None:
         self.options = options

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.cache import digest
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.ir import Program
 from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Context
@@ -82,7 +81,6 @@ def _key(subject: Subject, ids: list[int], whole: dict[str, bool]) -> str:
         [[stage.graph.key for stage in program.stages] for program in programs],
         [asdict(item.target.checking()) for item in subject.lowered],
         [ids, whole, list(subject.changed_by)],
-        package_identity("verification", "compiler", "runtime"),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.cache import WorkCache
+from llmc.compiler.full_disk import naming_full_disk
 from llmc.compiler.memory import release_memory
 from llmc.compiler.progress import Progress
 from llmc.compiler.trace import SourceNetwork
@@ -96,9 +97,12 @@ def measure(
         log.warning("%s changed this model on purpose, and the figures include that change.", ", ".join(changed_by))
     losses: list[Loss] = []
     chunks: list[dict[str, Any]] = []
-    with WorkCache() as cache:
+    with WorkCache() as cache, cache.inputs.checked(), naming_full_disk(cache.disk):
         checkpoint = find_source(bundle.manifest.model, model, cache, trust_remote_code)
-        transformers = Reference(SourceNetwork(checkpoint, cache.file_digest, trust_remote_code))
+        transformers = Reference(SourceNetwork(checkpoint, cache.input_digest, trust_remote_code))
+        # The manifest does not hash a checkpoint's own code, and the reference depends on it.
+        code = {path.name: cache.input_digest(path) for path in checkpoint.folder.glob("*.py") if trust_remote_code}
+        source = replace(bundle.manifest.model, files={**bundle.manifest.model.files, **code})
         if transformers.vocabulary != bundle.manifest.model.vocab_size:
             raise UnsupportedError(
                 "A pass changed the size of the vocabulary, so the logits cannot be compared with the source's. "
@@ -106,7 +110,7 @@ def measure(
             )
         for batch in batches(ids):
             with progress.task("Running transformers", 1) as advance:
-                states = reference_states(transformers, bundle.manifest.model, batch, cache, advance)
+                states = reference_states(transformers, source, batch, cache, advance)
             release_memory()
             reference = Logits(states.final, transformers.vocabulary, transformers.logits)
             losses.append(Loss(batch))

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from llmc.bundle.manifest import SourceModel, Stage
 from llmc.compiler.cache import WorkCache, digest
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.progress import Advance
 from llmc.runtime.engines.base import Engine
 from llmc.runtime.windows import plan_windows
@@ -32,9 +31,7 @@ def batches(ids: Tensor) -> tuple[Tensor, ...]:
 
 def reference_states(model: Reference, source: SourceModel, ids: Tensor, cache: WorkCache, advance: Advance) -> States:
     """Kept in the cache, so that other bundles of the same model and text skip transformers' layers."""
-    key = digest(
-        source.files, ids.tolist(), version("transformers"), package_identity("verification", "compiler/trace")
-    )
+    key = digest(source.files, ids.tolist(), version("transformers"))
     if entry := cache.get(_KIND, key):
         saved = load_file(entry / _FILE)
         return States(saved.pop("final"), {int(layer): hidden for layer, hidden in saved.items()})

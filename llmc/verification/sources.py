@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llmc.bundle.manifest import Manifest, SourceModel
-from llmc.compiler.cache import WorkCache, digest
+from llmc.compiler.cache import SOURCE_FOLDERS, WorkCache, digest
 from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
 from llmc.errors import InputError
 
-_KIND, _FILE = "source", "folder"
+_KIND, _FILE = SOURCE_FOLDERS, "folder"
 
 
 def remember_source(model: SourceModel, folder: Path, cache: WorkCache) -> None:
@@ -32,6 +32,7 @@ def find_source(model: SourceModel, given: str | Path | None, cache: WorkCache, 
         )
     revision = None if os.path.exists(os.path.expanduser(place)) else model.revision or None  # noqa: PTH110, PTH111
     checkpoint = open_checkpoint(place, revision, trust_remote_code=trust_remote_code)
+    cache.inputs.include(checkpoint.inputs)
     checkpoint.fetch_weights()
     if difference := _difference(model.files, checkpoint, cache):
         raise InputError(
@@ -58,7 +59,7 @@ def _difference(files: Mapping[str, str], checkpoint: Checkpoint, cache: WorkCac
     for name, expected in files.items():
         if not (checkpoint.folder / name).is_file():
             return f"it has no {name}"
-        if cache.file_digest(checkpoint.folder / name) != expected:
+        if cache.input_digest(checkpoint.folder / name) != expected:
             return f"its {name} has another SHA-256"
     listed = {Path(name).name for name in files}
     return next(

@@ -90,3 +90,14 @@ def assert_all_end(pid_file):
     pids = [int(pid) for pid in pid_file.read_text().split()]
     assert len(pids) == 3
     eventually(lambda: not any(map(alive, pids)), 10)
+
+
+def overfill(how, folder):
+    """Writes until a small disk is full, and then ends as vendors' tools do."""
+    try:
+        (folder / "out").write_bytes(bytes(2**25))
+    except OSError:
+        if how == "raise":
+            raise
+        if how == "crash":
+            os.abort()

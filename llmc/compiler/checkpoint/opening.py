@@ -6,6 +6,7 @@ import difflib
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,21 @@ from typing import TYPE_CHECKING, Any
 from llmc.compiler.checkpoint.files import read_json_object
 from llmc.compiler.checkpoint.layout import ENTRY_FILES, Layout, find_layout, no_weights_error, read_tensors
 from llmc.compiler.checkpoint.stored_tensor import StoredTensor
+from llmc.compiler.full_disk import WrittenFolder, naming_full_disk
+from llmc.compiler.input_files import InputFiles
 from llmc.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from llmc.compiler.checkpoint.hub import Snapshot
 
 log = logging.getLogger("llmc")
+
+# What llmc or transformers may read besides the weights. Other files in the folder, such as logs, are free to change.
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "*.index.json", "*.py"),
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json"),
+    *("*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
+)
 
 
 @dataclass
@@ -34,13 +44,17 @@ class Checkpoint:
     """Until `fetch_weights`, a hub model's tensors may be listed but not readable, or not listed at all."""
     weight_files: list[Path] = field(default_factory=list)
     download_bytes: int = 0
+    inputs: InputFiles = field(default_factory=InputFiles, repr=False)
+    """Its files, each watched from before it was first read."""
     _pending: tuple[Snapshot, Layout] | None = field(default=None, repr=False)
 
     def fetch_weights(self) -> None:
         """Downloads whichever weight files are still on the hub."""
         if self._pending is not None:
             snapshot, layout = self._pending
-            snapshot.download(layout)
+            with _naming_full_download_disk():
+                snapshot.download(layout)
+            self.inputs.add(*self.weight_files)
             self.tensors = read_tensors(self.folder, layout)
             self.download_bytes, self._pending = 0, None
 
@@ -67,10 +81,17 @@ def open_checkpoint(
     if isinstance(model, Path) or not hub.is_hub_id(text) or text.endswith((".json", ".safetensors", ".bin")):
         raise InputError(f"{text} does not exist. Name a checkpoint's folder, or a hub id such as owner/model.{hint}")
     try:
-        snapshot = hub.open_snapshot(text, revision, with_code=trust_remote_code, require_weights=require_weights)
+        with _naming_full_download_disk():
+            snapshot = hub.open_snapshot(text, revision, with_code=trust_remote_code, require_weights=require_weights)
     except InputError as error:
         raise InputError(f"{error}{hint}") from error
     return _open_snapshot(snapshot, require_weights)
+
+
+def _naming_full_download_disk() -> AbstractContextManager[None]:
+    from huggingface_hub import constants
+
+    return naming_full_disk(WrittenFolder(Path(constants.HF_HUB_CACHE), "HF_HOME"))
 
 
 def _model_folder(path: Path, revision: str | None) -> Path:
@@ -94,26 +115,31 @@ def _open_folder(folder: Path, revision: str | None, require_weights: bool) -> C
         name, commit = folder.parent.parent.name.removeprefix("models--").replace("--", "/"), folder.name
     elif revision:
         log.warning("Revision %s is ignored, because %s is a local folder.", revision, folder)
-    checkpoint = Checkpoint(name, folder, commit, _read_config(folder, str(folder), names))
+    inputs = _watch_small_files(folder)
+    checkpoint = Checkpoint(name, folder, commit, _read_config(folder, str(folder), names), inputs=inputs)
     layout = find_layout(folder, names)
     if layout is None:
         if require_weights:
             raise no_weights_error(str(folder), names)
     elif require_weights or any((folder / file).exists() for file in layout.files):
-        checkpoint.tensors = read_tensors(folder, layout)
         checkpoint.weight_files = [folder / file for file in layout.files]
+        inputs.add(*checkpoint.weight_files)
+        checkpoint.tensors = read_tensors(folder, layout)
     return checkpoint
 
 
 def _open_snapshot(snapshot: Snapshot, require_weights: bool) -> Checkpoint:
     folder, names = snapshot.folder, snapshot.sizes
-    checkpoint = Checkpoint(snapshot.repo, folder, snapshot.commit, _read_config(folder, snapshot.repo, names))
+    inputs = _watch_small_files(folder)
+    config = _read_config(folder, snapshot.repo, names)
+    checkpoint = Checkpoint(snapshot.repo, folder, snapshot.commit, config, inputs=inputs)
     layout = find_layout(folder, names)
     if layout is None:
         if require_weights:
             raise no_weights_error(snapshot.repo, names)
         return checkpoint
     checkpoint.weight_files = [folder / file for file in layout.files]
+    inputs.add(*checkpoint.weight_files)
     if all(path.exists() for path in checkpoint.weight_files):
         checkpoint.tensors = read_tensors(folder, layout)
         return checkpoint
@@ -124,6 +150,12 @@ def _open_snapshot(snapshot: Snapshot, require_weights: bool) -> Checkpoint:
     checkpoint.download_bytes = snapshot.bytes_to_download(layout)
     checkpoint._pending = (snapshot, layout)
     return checkpoint
+
+
+def _watch_small_files(folder: Path) -> InputFiles:
+    inputs = InputFiles()
+    inputs.add(*(path for pattern in _SMALL_FILES for path in folder.glob(pattern)))
+    return inputs
 
 
 def _read_config(folder: Path, where: str, names: Mapping[str, int] | set[str]) -> dict[str, Any]:

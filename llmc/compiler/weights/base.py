@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.cache import digest
-from llmc.compiler.code_identity import code_identity, users_code
+from llmc.compiler.code_identity import code_identity, is_own
+from llmc.compiler.input_files import check_unchanged, file_stamp
 from llmc.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,7 +41,12 @@ class Weight(ABC):
 
     @cached_property
     def key(self) -> str:
-        return digest(type(self).__name__, self.shape, *self.identity(), *users_code(type(self)))
+        kind = type(self)
+        if is_own(kind):
+            return digest(kind.__name__, self.shape, *self.identity())
+        # An inherited `identity` knows nothing of the attributes that a subclass adds.
+        attributes = None if "identity" in vars(kind) else vars(self)
+        return digest(self.shape, *self.identity(), code_identity((kind, attributes)))
 
     @property
     def rows(self) -> int:
@@ -105,9 +111,14 @@ class StoredWeight(Weight):
         self.shape = shape or (1,)
         self.tensor = tensor
         self.file_digest = file_digest
+        self._stamp = file_stamp(tensor.path) if tensor else None
 
     def read_rows(self, start: int, stop: int) -> Tensor:
-        rows = torch.atleast_1d(self._stored.read(start, stop)).float()
+        try:
+            rows = torch.atleast_1d(self._stored.read(start, stop)).float()
+        finally:
+            if self._stamp:
+                check_unchanged(self._stored.path, self._stamp)
         # A sum is one fast pass, and is finite unless an element is not or the values are absurdly large.
         if not math.isfinite(rows.sum()) and not rows.isfinite().all():
             raise InputError(

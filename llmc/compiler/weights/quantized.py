@@ -34,7 +34,7 @@ class Grid:
     signed_scales: bool = True  # a negative scale puts a group's largest value on the grid's longer side
     bfloat16_scales: bool = False  # exact in bfloat16 as well
     stepped_scales: bool = False  # a row's scales are whole sixteenths of its largest: see `stepped`
-    normal_float: bool = False  # NF4: an integer plus 8 is an index into NF4_LEVELS. Only NNCF rounds to it.
+    normal_float: bool = False  # NF4: an integer plus 8 is an index into NF4_LEVELS.
 
     @property
     def lowest(self) -> int:
@@ -66,27 +66,33 @@ class Grid:
         return magnitude.half().float().copysign_(scales)
 
     def stepped(self, scales: Tensor) -> Tensor:
-        """A quantizer's last word on its storable scales [rows, groups]: the nearest that the grid allows in one row.
+        """Round each row's group scales to multiples of 1/16 of its largest, as Qualcomm's LPBQ format requires.
 
-        Integer hardware holds a group's scale as a 4-bit multiple of one float for the row.
+        It takes storable scales [rows, groups], and returns them as they are unless the grid has `stepped_scales`.
         """
         if not self.stepped_scales:
             return scales
-        largest = scales.amax(-1, keepdim=True)
+        sizes = scales.abs()
+        largest = sizes.amax(-1, keepdim=True)
         # The step has 4 bits fewer than the format, so that each of its multiples is still exact.
         digits = 4 if self.bfloat16_scales else 7
         unit = torch.ldexp(torch.ones_like(largest), torch.frexp(largest / 16).exponent - digits).clamp_(min=2.0**-24)
         step = (largest / 16 / unit).round_().clamp_(min=1) * unit
-        return (scales / step).round_().clamp_(1, 16).masked_fill_(scales == largest, 16) * step
+        return ((sizes / step).round_().clamp_(1, 16).masked_fill_(sizes == largest, 16) * step).copysign_(scales)
 
     def covering_scales(self, groups: Tensor) -> Tensor:
         """Scales that put each group's extreme on the end of the grid."""
         low, high = groups.amin(-1), groups.amax(-1)
+        if self.normal_float:
+            return torch.maximum(high, -low)
         if self.signed_scales and self.bits == 4:
             return torch.where(high > -low, high, low) / self.lowest
         return torch.maximum(high / self.highest, low / self.lowest).abs()
 
     def round(self, groups: Tensor, scales: Tensor) -> Tensor:
+        if self.normal_float:
+            midpoints = ((NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2).to(groups)
+            return (torch.bucketize((groups / scales[..., None]).contiguous(), midpoints) - 8).to(groups.dtype)
         return (groups / scales[..., None]).round_().clamp_(self.lowest, self.highest)
 
     def __str__(self) -> str:

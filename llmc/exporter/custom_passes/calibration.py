@@ -13,7 +13,6 @@ from torch import Tensor
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, ChannelStatistics
 from llmc.compiler.calibration.stream import BatchObserver
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.structure import crop_positions
 
@@ -46,7 +45,7 @@ class Remembering(Calibration):
             raise ValueError(f"{strangers.pop()} has no statistics: it is not in the graph")
         numbered = {str(number): node for number, node in enumerate(graph) if node in wanted}
         cropped = graph.rewrite(crop_positions(self.window))  # other shapes only lengthen the position tables
-        key = digest(cropped.key, list(numbered), self.key, package_identity("compiler"))
+        key = digest(cropped.key, list(numbered), self.key)
         if self.cache.get(_KIND, key) is None:
             found = super().statistics(graph, list(numbered.values()))
             stacked = {name: torch.stack(list(vars(found[node]).values())) for name, node in numbered.items()}

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from llmc.compiler.cache import digest
 from llmc.compiler.code_identity import code_identity
+from llmc.compiler.input_files import InputFiles
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import Weight
 from llmc.errors import Error
@@ -25,15 +28,41 @@ class CustomPasses:
     def __init__(self, given: Sequence[Any], targets: Sequence[Target] = ()) -> None:
         self._steps = [CustomStep(item) for item in given]
         check_places(self._steps, (step.name for target in targets for step in target.passes()))
+        self.inputs = InputFiles()  # the passes' own files, and those that their options name
+        for step in self._steps:
+            self.inputs.add(*step.source_files)
+            self.inputs.include(step.inputs)
+        self._warned_of: set[CustomStep] = set()
         # Before any pass runs, because one may keep notes on itself.
         self._described = [described(step.options) for step in self._steps]
 
     def into_shared(self, built_in: Sequence[Pass]) -> list[Pass]:
         """By default a pass runs on the float model, after `fuse`."""
-        return arrange(built_in, SHARED, self._steps)
+        passes = arrange(built_in, SHARED, self._steps)
+        for step in takewhile(lambda step: step.name != "quantize", passes):
+            if isinstance(step, CustomStep):
+                step.after_quantize = False
+        return passes
 
     def into_target(self, built_in: Sequence[Pass]) -> list[Pass]:
         return arrange(built_in, PER_TARGET, self._steps)
+
+    def forget_changes(self) -> None:
+        """Start a new run through the passes."""
+        for step in self._steps:
+            step.changed = None
+
+    def warn_of_idle(self, planning: bool) -> None:
+        """Warn, once each, of the passes that have run and changed nothing."""
+        for step in self._steps:
+            if step.changed is False and step not in self._warned_of:
+                self._warned_of.add(step)
+                logging.getLogger("llmc").warning(
+                    "Pass %s changed nothing%s. Check its options and its place (%s); --dump-ir shows what it gets.",
+                    step.name,
+                    " in the plan" if planning else "",
+                    step.place,
+                )
 
     def describe(self) -> list[dict[str, Any]]:
         """For the manifest."""

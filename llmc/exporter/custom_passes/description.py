@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import Path, PurePath
@@ -32,7 +33,7 @@ def described(value: Any) -> Any:
         case np.generic():
             return described(value.item())
         case torch.Tensor() | np.ndarray():
-            return {"shape": list(value.shape), "sha256": digest(code_identity(value))}
+            return {"shape": list(value.shape), "sha256": code_identity(value)}
         case Mapping():
             return {Path(key).name if _is_path(str(key)) else str(key): described(item) for key, item in value.items()}
         case list() | tuple() | range():
@@ -42,6 +43,19 @@ def described(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return {field.name: described(getattr(value, field.name)) for field in fields(value)}
     return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
+
+
+def named_files(value: Any) -> Iterator[Path]:
+    """Yield the files that `described` hashes."""
+    if isinstance(value, PurePath) or (isinstance(value, str) and _is_path(value)):
+        yield Path(value)
+        with suppress(OSError, ValueError):
+            yield from Path(value).iterdir()
+    elif isinstance(value, Mapping | list | tuple | set | frozenset):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from named_files(item)
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from named_files([getattr(value, field.name) for field in fields(value)])
 
 
 def _is_path(text: str) -> bool:

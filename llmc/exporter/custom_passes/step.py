@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-
 from llmc.compiler.calibration import Calibration
+from llmc.compiler.input_files import InputFiles
 from llmc.compiler.ir import GraphError, Node, Program
 from llmc.compiler.pipeline import Context, Pass, pass_name, place_of
-from llmc.compiler.weights import QuantizedWeight, Weight, origin
+from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.errors import Error, InputError, UnsupportedError
 from llmc.exporter.custom_passes.calibration import NoText, Remembering
+from llmc.exporter.custom_passes.comparison import same_program
+from llmc.exporter.custom_passes.description import named_files
 from llmc.exporter.custom_passes.loading import make_pass
+from llmc.exporter.custom_passes.storage import check_format, off_grid, stored_parts
 from llmc.inputs.options import PassSpec
-
-_SAMPLED_ROWS = 16
 
 
 class CustomStep(Pass):
@@ -29,6 +33,11 @@ class CustomStep(Pass):
         own_name = pass_name(type(self.inner)) if "name" in self.options else getattr(self.inner, "name", None)
         self._name = spec.name if named and ":" not in spec.name else own_name or pass_name(type(self.inner))
         self.side, self.anchor = self._place(spec)
+        self.source_files = _source_file(type(self.inner))
+        self.inputs = InputFiles()  # the files that its options name
+        self.inputs.add(*named_files(self.options))
+        self.after_quantize = True  # until it is placed before
+        self.changed: bool | None = None  # whether it has changed the program; None until it has run
         self.calibrates = False  # known once it has run
         self.made: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # the lazy weights that it added, and where
 
@@ -63,30 +72,54 @@ class CustomStep(Pass):
                 return NoText([[0]], context.cache, context.progress)
             return Remembering.of(context.calibration)
 
+        self.inputs.check()
         try:
-            result = self.inner.run(program, replace(context, load_calibration=load_calibration))
-        except Error as error:
-            if not isinstance(error, GraphError):  # the pipeline names the pass in those
-                error.args = (f"Pass {self.name}{place_of(error)}: {error}",)
-            raise
+            with self._named_in_errors(at_node=True):
+                result = self.inner.run(program, replace(context, load_calibration=load_calibration))
+        finally:
+            self.inputs.accept_changes()  # an option may name a file that the pass writes
         if isinstance(result, Program):
             self._inspect(program, result, context)
         return result
 
     def _inspect(self, before: Program, after: Program, context: Context) -> None:
         old_ops = {node.op for node in before.find()}
-        old = {origin(weight)[0] for node in before.find() for weight in node.weights.values()}
+        old = {(node.op, role, part) for node in before.find() for role, part in _weights_of(node)}
         added: dict[Weight, Node] = {}
         for node in after.find():
             if node.op not in old_ops and node.op not in context.capabilities.ops:
                 raise UnsupportedError(f"Pass {self.name} added {node}, and a chosen target has no op {node.op}.")
-            added |= {root: node for weight in node.weights.values() if (root := origin(weight)[0]) not in old}
+            for role, weight in _weights_of(node):
+                if (node.op, role, weight) not in old:
+                    with self._named_in_errors():
+                        check_format(node, role, weight, context.capabilities, self.after_quantize)
+                    added[weight] = node
+        known = {weight for _, _, weight in old}
+        added = {weight: node for weight, node in added.items() if weight not in known}
         self.made.update({weight: repr(node) for weight, node in added.items()})
         if not context.planning:
-            quantized = [weight for weight in added if isinstance(weight, QuantizedWeight)]
-            for weight in {(type(item), item.grid, item.shape): item for item in quantized}.values():
-                if problem := _off_grid(weight):
-                    raise GraphError(f"the quantized weight of {added[weight]} is not on its grid: {problem}")
+            for weight, node in added.items():
+                if isinstance(weight, QuantizedWeight) and (problem := off_grid(weight, context.capabilities)):
+                    raise GraphError(f"the quantized weight of {node} is not on its grid: {problem}")
+        self.changed = self.changed or not same_program(before, after, read_weights=not context.planning)
+
+    @contextmanager
+    def _named_in_errors(self, at_node: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if not isinstance(error, GraphError):  # the pipeline names the pass in those
+                error.args = (f"Pass {self.name}{place_of(error) if at_node else ''}: {error}",)
+            raise
+
+
+def _weights_of(node: Node) -> Iterator[tuple[str, Weight]]:
+    return ((role, part) for role, weight in node.weights.items() for part in stored_parts(weight))
+
+
+def _source_file(kind: type) -> list[Path]:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return [Path(file)] if file else []
 
 
 def _options(step: Any, spec: PassSpec) -> dict[str, Any]:
@@ -96,20 +129,3 @@ def _options(step: Any, spec: PassSpec) -> dict[str, Any]:
         return dict(spec.options)
     hidden = ("name", "before", "after")
     return {key: value for key, value in getattr(step, "__dict__", {}).items() if key[0] != "_" and key not in hidden}
-
-
-def _off_grid(weight: QuantizedWeight) -> str | None:
-    """From its first rows. Targets pack integers and scales unchecked, so a slip here would only show as noise."""
-    rows, columns, grid = min(weight.rows, _SAMPLED_ROWS), weight.shape[1], weight.grid
-    integers, scales = weight.read_quantized(0, rows)
-    if (integers.dtype, integers.shape) != (torch.int8, (rows, columns)):
-        return f"its integers are {integers.dtype} {list(integers.shape)}, not torch.int8 {[rows, columns]}"
-    if (scales.dtype, scales.shape) != (torch.float32, (rows, grid.groups(columns))):
-        return f"its scales are {scales.dtype} {list(scales.shape)}, not torch.float32 {[rows, grid.groups(columns)]}"
-    if integers.min() < grid.lowest or integers.max() > grid.highest:
-        return f"its integers must lie in {grid.lowest}..{grid.highest}, as those of grid.round do"
-    if not scales.isfinite().all() or not torch.equal(grid.storable(scales), scales):
-        return "its scales must be finite, and pass through grid.storable"
-    if not grid.signed_scales and scales.min() < 0:
-        return "its scales must be positive"
-    return None

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from llmc.compiler.full_disk import FullDiskError
 from llmc.errors import Error, InputError
 from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.connection import connected
@@ -97,6 +98,8 @@ class Cluster:
                 if not outcome.killed or tried == _TRIES:
                     return outcome
             except self._ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), FullDiskError):
+                    raise FullDiskError(f"The {title} failed on its Ray node: {cause}") from error
                 if isinstance(error, self._ray.exceptions.RayTaskError):
                     raise Error(f"The {title} failed on its Ray node: {_last_line(error)}. {KEPT}") from error
                 if tried == _TRIES:

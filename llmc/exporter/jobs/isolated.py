@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from llmc.compiler.cache import WorkCache, digest
-from llmc.compiler.code_identity import code_identity, package_identity
+from llmc.compiler.code_identity import code_identity
 from llmc.errors import Error
 from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.cluster import Cluster
@@ -58,18 +58,20 @@ class IsolatedJobs:
     def run(self, job: Job, folder: Path) -> None:
         shipment = self._shipments[id(job)]
         key = digest(
-            code_identity(job.run),
+            code_identity(job.run, outside=False),
             shipment.labels,
             job.makes,
             {file: self._cache.file_digest(folder / file) for file in job.needs},
-            package_identity("compiler", "passes", "targets", "exporter/jobs"),
             self._versions,
         )
         if self._cache.get(_KIND, key):
             self._reused.append(job)
         else:
             with self._cache.put(_KIND, key, f"{self._target} {job.name}") as entry, self._cache.scratch() as own:
-                self._work(job, shipment, folder, own).report(self._title(job), self._options.job_timeout)
+                outcome = self._work(job, shipment, folder, own)
+                # On a full disk a vendor's tool may crash, or cut its files short and report success.
+                self._cache.disk.check_room(own)
+                outcome.report(self._title(job), self._options.job_timeout)
                 check_made(self._title(job), job.makes, own / worker.WORK)
                 for file in job.makes:
                     move(own / worker.WORK / file, entry / file)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import sys
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 import llmc
 from llmc.compiler.cache import WorkCache
+from llmc.compiler.full_disk import naming_full_disk
+from llmc.compiler.package_identity import source_identity
 from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.process import Outcome, installed_versions, run_worker
 
@@ -19,11 +19,10 @@ PIECE_BYTES = 8 * 2**20
 
 def software(packages: Sequence[str]) -> dict[str, str | None]:
     """What a node must have in common with the exporter, to write the same bytes."""
-    source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(llmc.__file__).parent.rglob("*.py"))))
     versions = installed_versions(packages)
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "llmc": f"{llmc.__version__} (source {source.hexdigest()[:8]})",
+        "llmc": f"{llmc.__version__} (source {source_identity()[:8]})",
         # A local part tells builds of one release apart, such as torch for CPUs and for CUDA.
         **{name: version and version.partition("+")[0] for name, version in versions.items()},
     }
@@ -37,17 +36,21 @@ class NodeJob:
         self._stop, self._running = threading.Event(), threading.Lock()
 
     def open(self, packages: Sequence[str]) -> dict[str, str | None]:
-        self._folder = self._stack.enter_context(self._stack.enter_context(WorkCache()).scratch())
+        cache = self._stack.enter_context(WorkCache())
+        self._disk, self._folder = cache.disk, self._stack.enter_context(cache.scratch())
         return software(packages)
 
     def append(self, file: str, piece: bytes) -> None:
-        (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
-        with (self._folder / file).open("ab") as output:
-            output.write(piece)
+        with naming_full_disk(self._disk):
+            (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
+            with (self._folder / file).open("ab") as output:
+                output.write(piece)
 
     def run(self, makes: Sequence[str], time_limit: float) -> Outcome:
-        with self._running:
-            return run_worker(self._folder, makes, time_limit, self._stop)
+        with self._running, naming_full_disk(self._disk):
+            outcome = run_worker(self._folder, makes, time_limit, self._stop)
+            self._disk.check_room(self._folder)
+            return outcome
 
     def read(self, file: str, offset: int) -> bytes | None:
         """None for a file that the job did not write."""

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llmc.compiler.full_disk import WrittenFolder
 from llmc.errors import Error
 from llmc.exporter.jobs.files import check_made, link, move
 from llmc.exporter.jobs.slots import Slots
@@ -35,8 +36,12 @@ def run_jobs(
     workers: int,
     cache: WorkCache,
     progress: Progress,
+    disk: WrittenFolder | None = None,
 ) -> dict[str, float]:
-    """Leaves every job's `makes` in `folder`, and gives each job's seconds. The first failure stops the other jobs."""
+    """Leaves every job's `makes` in `folder`, and gives each job's seconds. The first failure stops the other jobs.
+
+    `disk` is how messages name `folder`, if it fills up.
+    """
     _check_order(name, jobs)
     folder.mkdir(exist_ok=True)
     slots, seconds = Slots(workers), dict.fromkeys((job.name for job in jobs), 0.0)
@@ -56,7 +61,7 @@ def run_jobs(
                 isolated.run(job, folder)
             else:
                 with slots.taken():
-                    _run_here(f"{name} job {job.name!r}", job, folder)
+                    _run_here(f"{name} job {job.name!r}", job, folder, disk or WrittenFolder(folder, "-o"))
             seconds[job.name] = round(time.perf_counter() - began, 2)
 
         at_once = isolated.at_once if isolated else workers
@@ -94,8 +99,8 @@ def _check_order(target: str, jobs: Sequence[Job]) -> None:
             made.add(file)
 
 
-def _run_here(title: str, job: Job, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".job") as name:
+def _run_here(title: str, job: Job, folder: Path, disk: WrittenFolder) -> None:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".job") as name, disk.writing(Path(name)):
         own = Path(name)
         for file in job.needs:
             link(folder / file, own / file)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.pipeline import Context
@@ -54,11 +53,8 @@ def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[N
     unseen = [unseen_tables(side, whole.window) for side in sides]
     # Other shapes lengthen the position tables, which changes the key only if the new rows are measured.
     cropped = [side.rewrite(crop_positions(calibration.window)).key for side in sides]
-    code = package_identity("passes/activations", "compiler/ir")
     unseen_keys = [[table.key for table in tables] for tables in unseen]
-    key = digest(
-        meter.title, meter.settings, tokens, cropped, position_switch(graph), unseen_keys, calibration.key, code
-    )
+    key = digest(meter.title, meter.settings, tokens, cropped, position_switch(graph), unseen_keys, calibration.key)
     if folder := context.cache.get(_KIND, key):
         figures = json.loads((folder / _FILE).read_text())
     else:

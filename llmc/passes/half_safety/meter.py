@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.ir.ops.attention import attention_scores, attention_weights
@@ -39,7 +38,6 @@ class HalfMeter(Meter):
     needs_head = True
 
     def __init__(self, graph: Graph) -> None:
-        self.settings = package_identity("passes/half_safety")
         self._users = graph.users
         self._figures: dict[Node, Figures] = defaultdict(Figures)
         self._waiting: dict[tuple[Node, Node], deque[Tensor]] = defaultdict(deque)

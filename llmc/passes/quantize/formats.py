@@ -51,7 +51,7 @@ class Formats:
         formats: dict[Weight, Format] = {}
         for weight, nodes in users.items():
             if isinstance(weight, QuantizedWeight):
-                _check_grid(weight.grid, nodes[0], weight, capabilities)
+                check_grid(weight.grid, nodes[0], weight, capabilities)
                 continue
             in_layers = nodes[0].layer is not None
             bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
@@ -93,12 +93,21 @@ def choose_format(
         size = None if group_size == "channel" else group_size
     signed, stepped = capabilities.signed_scales and bits == 4, capabilities.stepped_scales and size is not None
     grid = Grid(4 if bits == 4 else 8, size, signed, capabilities.bfloat16_scales, stepped)
-    _check_grid(grid, node, weight, capabilities)
+    check_grid(grid, node, weight, capabilities)
     return grid
 
 
-def _check_grid(grid: Grid, node: Node, weight: Weight, capabilities: Capabilities) -> None:
+def check_grid(grid: Grid, node: Node, weight: Weight, capabilities: Capabilities) -> None:
+    """Refuse a grid that a chosen target cannot hold exactly for this matrix of the node."""
     sizes, columns = capabilities.groups.get(grid.bits, ()), weight.shape[1]
+    if not sizes:
+        widths = " or ".join(str(bits) for bits, held in capabilities.groups.items() if held)
+        raise UnsupportedError(f"The chosen targets cannot hold {node.where} in {grid.bits} bits. Use {widths}.")
+    if grid.normal_float and (grid.bits != 4 or grid.group_size not in capabilities.normal_float_groups):
+        raise UnsupportedError(
+            f"The chosen targets cannot hold {node.where} as {grid}. NF4 is a 4-bit format that only OpenVINO holds, "
+            "and Intel's NPUs only per channel, from npu4000 on. Use a Grid without `normal_float`."
+        )
     choices = ", ".join(str(size or "channel") for size in sizes)
     if grid.group_size not in sizes:
         raise UnsupportedError(

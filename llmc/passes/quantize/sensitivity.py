@@ -18,7 +18,6 @@ from torch import Tensor
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, linear_groups
 from llmc.compiler.calibration.store import Store
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.interpreter import Batch, evaluate, run_graph
 from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import for_rough_products
@@ -44,7 +43,6 @@ def rounding_costs(
         [(node.module, [astuple(grid) for grid in grids]) for node, grids in choices.items()],
         calibrated,
         calibration.key,
-        package_identity("passes/quantize"),
     )
     if calibration.cache.get(_KIND, key) is None:
         with calibration.cache.scratch() as scratch:

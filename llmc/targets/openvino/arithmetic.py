@@ -14,7 +14,9 @@ from llmc.targets.openvino.rules import RULES
 MASKED_IN_FLOAT16, MASKED_IN_FLOAT32 = -30_000.0, -1e30
 
 CAPABILITIES = Capabilities(
-    ops=frozenset({"input", *RULES}), groups={4: (64, 128, 32, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)}
+    ops=frozenset({"input", *RULES}),
+    groups={4: (64, 128, 32, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)},
+    normal_float_groups=(64, 128, 32, 256, 16, None),
 )
 
 

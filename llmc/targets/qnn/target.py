@@ -40,6 +40,7 @@ _EMULATOR_SECONDS = 300
 
 class QnnTarget(Target):
     name = "qnn"
+    uses_share_weights = True
     precisions = (Precision.A16W4, Precision.A16W8)
     socs = tuple(CHIPS)
     packages = ("onnx", "onnxruntime", PACKAGE)

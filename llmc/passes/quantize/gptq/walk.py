@@ -12,7 +12,6 @@ import torch
 
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, Stream, linear_groups
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import rough_dtype
 from llmc.compiler.memory import release_memory
@@ -66,7 +65,6 @@ def _blocks(graph: Graph, formats: Mapping[Weight, Format], calibration: Calibra
     key = digest(
         calibration.key,
         str(rough_dtype(calibration.device)),
-        package_identity("compiler/calibration", "passes/quantize/gptq"),
         torch.__version__,
     )
     head = head_of(graph)

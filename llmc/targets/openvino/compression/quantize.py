@@ -15,7 +15,6 @@ import torch
 from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, Stream
 from llmc.compiler.calibration.cost import body_groups, observation_bytes
-from llmc.compiler.code_identity import package_identity
 from llmc.compiler.ir import Graph, Node, Program, nodes_needed
 from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Context
@@ -78,7 +77,7 @@ class NncfQuantize(Quantize):
 def _compress_layers(graph: Graph, grids: Mapping[Node, Grid], calibration: Calibration) -> Graph:
     """NNCF's statistics come from the float model, so each layer's result is independent of the others'."""
     cache, ends, crop = calibration.cache, section_ends(graph), crop_positions(calibration.window)
-    history = digest(calibration.key, version("nncf"), package_identity("targets/openvino/compression"))
+    history = digest(calibration.key, version("nncf"))
     results: dict[Node, tuple[Path, str]] = {}
     with calibration.stream(graph) as stream, calibration.progress.task("Compressing", len(ends) - 1) as advance:
         behind: list[Node] = []

@@ -53,6 +53,7 @@ class Npu:
             float_bits=(16,),
             short_groups=False,
             half_activations=True,
+            normal_float_groups=() if "npu3720" in self.chips else (None,),
         )
 
     def passes(self, usual: Sequence[Pass]) -> list[Pass]:

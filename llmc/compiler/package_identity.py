@@ -1,0 +1,27 @@
+"""Hashes llmc itself, so that cached work never outlives the code that did it."""
+
+import hashlib
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+
+import llmc
+
+
+@cache
+def source_identity() -> str:
+    """Return a hash of the path and content of every file in the package, bytecode and hidden files aside."""
+    package = Path(llmc.__file__).parent
+    files = {path.relative_to(package).as_posix(): path for path in package.rglob("[!.]*") if path.is_file()}
+    result = hashlib.sha256()
+    for name in sorted(files):
+        if "__pycache__" not in name:
+            result.update(f"{name}\0".encode() + hashlib.sha256(files[name].read_bytes()).digest())
+    return result.hexdigest()
+
+
+@cache
+def package_identity() -> str:
+    """Return a hash of llmc's source, and of the versions of the libraries that it computes with."""
+    versions = (distribution.version for name in ("torch", "numpy") for distribution in distributions(name=name))
+    return hashlib.sha256(" ".join([source_identity(), *versions]).encode()).hexdigest()

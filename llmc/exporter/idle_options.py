@@ -1,0 +1,64 @@
+"""Warns of options that were given, and that turn out to change nothing for this model and these targets."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llmc.compiler.weights import QuantizedWeight
+from llmc.exporter.compilation import Compilation, weight_formats
+from llmc.inputs.options import ExportOptions
+from llmc.passes.quantize.formats import matrix_users
+
+log = logging.getLogger("llmc")
+
+_CALIBRATION_OPTIONS = ("calibration", "calibration_tokens", "calibration_window", "calibration_device", "preformatter")
+
+
+def warn_of_idle_options(
+    options: ExportOptions, planned: Compilation, findings: Mapping[str, Any], might_calibrate: bool
+) -> None:
+    idle = [*_of_weights(options, planned), *_of_targets(options, planned)]
+    rotation = findings.get("rotation")
+    if options.rotate and rotation and not rotation["residual"]:
+        reason = "the residual stream can be rotated only where nothing but RMSNorm, sums and float matrices touch it"
+        if rotation["value_heads"]:
+            log.warning("--rotate changes only the attention values of this model: %s.", reason)
+        else:
+            idle.append(("--rotate", reason))
+    if not might_calibrate and options.calibration != "none":
+        given = [f"--{name.replace('_', '-')}" for name in _CALIBRATION_OPTIONS if _is_changed(options, name)]
+        idle += [(flag, "this export calibrates nothing. For quantized weights, use --method gptq") for flag in given]
+    for option, reason in idle:
+        log.warning("%s changes nothing: %s.", option, reason)
+
+
+def _is_changed(options: ExportOptions, name: str) -> bool:
+    return bool(getattr(options, name) != ExportOptions.model_fields[name].default)
+
+
+def _of_weights(options: ExportOptions, planned: Compilation) -> Iterator[tuple[str, str]]:
+    formats, users = weight_formats(options), matrix_users(planned.unquantized.graph)
+    left = [nodes for weight, nodes in users.items() if not isinstance(weight, QuantizedWeight)]
+    applied = [(formats.rule_for(nodes), nodes[0]) for nodes in left]
+    for rule in formats.rules:
+        if all(rule is not winner for winner, _ in applied):
+            yield f"Override {rule.pattern!r}", "a later override or a pass decides every matrix that it matches"
+    takes_group_size = (
+        not rule.group_size and rule.bits == formats.bits if rule else node.layer is not None for rule, node in applied
+    )
+    if options.group_size and not (options.precision.quantized and any(takes_group_size)):
+        yield "--group-size", "it applies to matrices at the precision's own integer width, and none is left to it"
+    if options.method == "gptq" and all(node.layer is None for _, node in applied):
+        yield "--method gptq", "a pass has already quantized every matrix in the layers"
+
+
+def _of_targets(options: ExportOptions, planned: Compilation) -> Iterator[tuple[str, str]]:
+    if options.chunks not in ("auto", 1) and not any(item.program.with_role("chunk") for item in planned.lowered):
+        yield "--chunks", "the chosen targets keep the model as one graph"
+    if not options.share_weights and not any(item.target.uses_share_weights for item in planned.lowered):
+        yield "--no-share-weights", "it applies only to the binaries of -t qnn"
+    isolated = any(job.isolated for item in planned.lowered for job in item.build.jobs)
+    if _is_changed(options, "job_timeout") and not isolated:
+        yield "--job-timeout", "it limits vendors' compilers, and this export runs none"
