@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +29,7 @@ from llmc.exporter.output_folder import UNLISTED_FILES, bundle_files, check_noth
 from llmc.exporter.plan import Plan, TargetPlan
 from llmc.exporter.targets import open_targets
 from llmc.exporter.text_files import write_text_files
+from llmc.inputs.calibration_sources import calibration_paths
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Target
@@ -70,6 +70,7 @@ def prepare(
         _check_output(options.output, options, cache)
     cache.inputs.add(*_named_inputs(options))
     targets = open_targets(options)
+    cache.inputs.add(*(path for target in targets for path in target.input_files()))
     custom = CustomPasses(options.passes, targets)
     cache.inputs.include(custom.inputs)
     calibration_set.check_calibration_options(options)
@@ -164,12 +165,9 @@ def _check_output(output: Path, options: ExportOptions, cache: WorkCache) -> Non
 
 
 def _named_inputs(options: ExportOptions) -> list[Path]:
-    """Return the files that options name, the model's and the passes' aside."""
-    paths = [] if options.calibration in ("none", "general") else [Path(options.calibration)]
-    if paths and os.path.isdir(paths[0]):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        paths = list(paths[0].rglob("[!.]*"))
-    delegate = options.delegate and Path(options.delegate.rpartition(":")[0])
-    return [path for path in (*paths, options.preformatter, delegate) if isinstance(path, Path)]
+    """Return the files that options name, those of the model, the targets and the passes aside."""
+    paths = [] if options.calibration == "none" else calibration_paths(options.calibration)
+    return [*paths, *([options.preformatter] if options.preformatter else [])]
 
 
 def _new_files(compiled: Compilation, text_folder: Path, output: Path) -> list[str]:

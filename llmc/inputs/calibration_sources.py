@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import zipfile
 import zlib
 from collections import Counter
@@ -83,8 +84,7 @@ def find_calibration(source: str, warn: Callable[[str], None]) -> Iterator[list[
             warn(f"{source} names the shipped set, which is used. For the folder of that name, write ./{source}.")
         yield [_on_disk(shipped[source.lower()], "utf-8")]
     elif path.is_dir():
-        found = sorted(file for file in path.rglob("*") if not _is_hidden(file.relative_to(path)) and not file.is_dir())
-        yield _readable([_on_disk(file) for file in found], source, warn)
+        yield _readable([_on_disk(file) for file in _files_in(path)], source, warn)
     elif path.is_file() and path.suffix.lower() == ".zip":
         with _read_errors(source):
             archive = zipfile.ZipFile(path)
@@ -92,6 +92,18 @@ def find_calibration(source: str, warn: Callable[[str], None]) -> Iterator[list[
             yield _readable(_members(archive, source), source, warn)
     else:
         raise InputError(f"{source}: {_refusal(path, sorted(shipped))}")
+
+
+def calibration_paths(source: str) -> list[Path]:
+    """Return the user's files that `find_calibration` may read for `source`. It opens none."""
+    path = Path(source)
+    if source.lower() in shipped_sets() or not os.path.isdir(path):  # noqa: PTH112 (is_dir raises for a long name)
+        return [path]
+    return [file for file in _files_in(path) if file.is_file() and _on_disk(file).format in FORMATS]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("*") if not _is_hidden(file.relative_to(folder)) and not file.is_dir())
 
 
 def _on_disk(path: Path, encoding: str | None = None) -> SourceFile:

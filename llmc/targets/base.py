@@ -97,6 +97,10 @@ class Target(ABC):
         bits = self.options.precision.activation_bits
         return Checking({8: 0.05, 16: 0.02, 32: 0.001}[bits], int8_block=WHOLE_TOKEN if bits == 8 else 0)
 
+    def input_files(self) -> Sequence[Path]:
+        """Return the user's files that its jobs read. The export stops if one changes."""
+        return ()
+
     def tool_versions(self) -> dict[str, str]:
         """For the manifest: the versions of tools that are not among `packages`."""
         return {}

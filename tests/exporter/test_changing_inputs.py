@@ -127,6 +127,18 @@ def test_any_input_that_changes_is_named(model, tmp_path, monkeypatch, name):
     assert not kinds()
 
 
+def test_only_the_texts_in_a_calibration_folder_are_inputs(model, tmp_path, monkeypatch):
+    folder = tmp_path / "texts"
+    for name in ("inner/text.txt", ".git/index.txt"):
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text("Some text.\n")
+    before_first_call(monkeypatch, driver, "write_report", lambda: append(folder / ".git/index.txt"))
+    llmc.export(model, output=tmp_path / "out", calibration=folder, **CALIBRATED)
+    before_first_call(monkeypatch, driver, "write_report", lambda: append(folder / "inner/text.txt"))
+    with pytest.raises(llmc.InputError, match=r"text\.txt changed"):
+        llmc.export(model, output=tmp_path / "out", calibration=folder, **CALIBRATED)
+
+
 def test_a_change_after_the_last_read_still_stops_the_bundle(model, tmp_path, monkeypatch):
     before_first_call(monkeypatch, driver, "write_report", lambda: append(model / "config.json"))
     with pytest.raises(llmc.InputError, match=r"config\.json changed"):

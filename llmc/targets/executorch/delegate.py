@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -14,16 +13,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from llmc.compiler.code_identity import code_identity
 from llmc.errors import InputError, UnsupportedError
 from llmc.targets.executorch.form import XNNPACK, Form
 
 
 @dataclass(frozen=True)
 class Delegate:
-    """It travels to a worker as a reference. `source` is a hash of its file, so that an edit is lowered anew."""
+    """It travels to a worker as a reference. `source` hashes its module and the user's code that this imports."""
 
     reference: str
     source: str
+    file: Path | None
 
     @classmethod
     def find(cls, reference: str, form: Form) -> Delegate:
@@ -39,7 +40,7 @@ class Delegate:
                 f"The delegate {reference} must be a function with no required parameter but `stage`: {error}."
             ) from None
         file = getattr(module, "__file__", None)
-        delegate = cls(reference, hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else "")
+        delegate = cls(reference, code_identity(module, outside=False), Path(file) if file else None)
         specs = [getattr(item, "delegation_spec", None) for item in delegate.partitioners("chunk0")]
         if form.static and any(spec and spec.backend_id == XNNPACK for spec in specs):
             raise UnsupportedError(

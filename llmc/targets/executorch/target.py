@@ -98,6 +98,9 @@ class ExecuTorchTarget(Target):
         settings = {"files": files, "backends": self._backends}
         return Build(TargetEntry("executorch", self.computes, "returned", entries, settings=settings), jobs)
 
+    def input_files(self) -> list[Path]:
+        return [self.delegate.file] if self.delegate and self.delegate.file else []
+
     def finish(self, bundle: Path) -> None:
         if self.delegate:
             from llmc.targets.executorch.partitioned import backends_of

@@ -1,12 +1,17 @@
 """`--delegate`, with XNNPACK's partitioner and with one for a backend that this runtime lacks."""
 
 import json
+import sys
 import textwrap
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import llmc
+from llmc.exporter.targets import open_targets
+from llmc.inputs.options import make_options
 from tests.support.executorch_files import calls, methods, without_workers
 from tests.support.models import tiny_model
 
@@ -133,3 +138,17 @@ def test_a_worker_loads_the_delegate_from_its_file(model, npu, tmp_path):
     options = {"targets": ["executorch"], "precision": "FP32", "shapes": "1t16c", "delegate": f"{npu}:everything"}
     bundle = llmc.export(model, output=tmp_path / "out", **options)
     assert bundle.manifest.targets["executorch"].settings["backends"] == ["AbsentNpu"]
+
+
+def test_a_delegate_is_keyed_by_its_helpers_and_watched(model, npu, tmp_path, monkeypatch):
+    helpers = types.ModuleType("delegate_settings")
+    monkeypatch.setitem(sys.modules, helpers.__name__, helpers)
+    file = tmp_path / "with_settings.py"
+    file.write_text(f"import delegate_settings\n{Path(npu).read_text()}")
+
+    def target(chip):
+        helpers.SETTINGS = {"chip": chip}
+        return open_targets(make_options(model=model, targets="executorch", delegate=f"{file}:nothing"))[0]
+
+    assert target("a").delegate == target("a").delegate != target("b").delegate
+    assert target("a").input_files() == [file]
