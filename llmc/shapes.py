@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmc.errors import InputError
@@ -10,6 +11,11 @@ from llmc.errors import InputError
 MAX_TOKENS = 16_384
 MAX_CACHE = 1_048_576
 MAX_DRAFT_STEP = 16  # checking a draft in a wider step costs more than the draft can save
+DEFAULT_STEP = 256
+
+_SMALLEST_RUNG, _RUNG_RATIO = 1024, 4
+_NARROWEST_PREFILL = 32
+_MOST_SCORES = 2**21  # of one head in one step, which bounds a static graph's working memory
 
 
 @dataclass(frozen=True, order=True)
@@ -31,3 +37,26 @@ class Shape:
         if shape.tokens > MAX_TOKENS or shape.cache > MAX_CACHE:
             raise InputError(f"Shape {shape} is over the limit of {MAX_TOKENS}t{MAX_CACHE}c. Choose a smaller one.")
         return shape
+
+
+def flexible_step(shapes: Sequence[Shape]) -> int:
+    """The most tokens that a graph with a dynamic token count takes in one step."""
+    widest = max(shape.tokens for shape in shapes)
+    return widest if widest > 1 else DEFAULT_STEP
+
+
+def shapes_for_context(context: int, ladder: bool) -> tuple[Shape, ...]:
+    """Prefill and decode shapes for `context` tokens.
+
+    `ladder` is for graphs whose every step computes on the whole cache. It adds smaller caches for shorter texts.
+    """
+    caches = [context]
+    rung = _SMALLEST_RUNG
+    while ladder and 2 * rung <= context:
+        caches.insert(-1, rung)
+        rung *= _RUNG_RATIO
+    shapes = []
+    for cache in caches:
+        affordable = 1 << (_MOST_SCORES // cache).bit_length() - 1 if ladder else DEFAULT_STEP
+        shapes += [Shape(min(cache, DEFAULT_STEP, max(affordable, _NARROWEST_PREFILL)), cache), Shape(1, cache)]
+    return tuple(dict.fromkeys(shapes))

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from llmc.shapes import Shape
+from llmc.bundle.ports import Interface
+from llmc.bundle.state import State
+from llmc.shapes import Shape, flexible_step
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class GraphFile:
-    """One static graph. `cache` is 0 for a stage that holds no attention."""
+    """One static graph. `cache` is 0 for a stage that is no chunk."""
 
     tokens: int
     cache: int
@@ -23,7 +25,7 @@ class GraphFile:
 
 @dataclass(frozen=True)
 class CacheSlot:
-    """The keys and values of one attention layer. The graphs' cache tensors are named after `index`."""
+    """The KV cache of one attention layer."""
 
     index: int
     window: int = 0  # a token sees this many positions, its own included; 0 is all
@@ -36,9 +38,14 @@ class Stage:
     name: str
     role: Literal["embedding", "chunk", "head"]
     graphs: list[GraphFile]
-    caches: list[CacheSlot] = field(default_factory=list)
+    interface: Interface
     layers: list[int] = field(default_factory=list)
     weight_bytes: int = 0
+
+    @property
+    def caches(self) -> list[CacheSlot]:
+        kept = (state for state in self.interface.states if state.kind != "recurrent")
+        return list(dict.fromkeys(CacheSlot(state.slot, state.window) for state in kept))
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,20 @@ class TargetEntry:
     stages: list[Stage]  # in running order; empty for the stock runtimes' folders
     flexible: str = ""  # the whole model with a free token count, over the same weights
     settings: dict[str, Any] = field(default_factory=dict)  # for the engine
+    interface: Interface = field(default_factory=Interface)  # of `flexible`
+    run_memory: int = 0  # the predicted bytes that running takes, the state included; 0 where it is not recorded
+
+    @property
+    def static_states(self) -> list[State]:
+        """The states of all stages, a shared one once."""
+        return list({state.name: state for stage in self.stages for state in stage.interface.states}.values())
+
+    def state_bytes(self, context: int) -> int | None:
+        """The size of all state with a full cache, or None where the bundle does not record it."""
+        forms = [[state.nbytes(context) for state in states] for states in (self.static_states, self.interface.states)]
+        if not any(forms) or any(None in sizes for sizes in forms):
+            return None
+        return max(sum(filter(None, sizes)) for sizes in forms)
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,8 @@ class Manifest:
     versions: dict[str, str]
     files: dict[str, FileEntry]
     format_version: int = FORMAT_VERSION
+    migrated_from: int = 0  # the format on disk, if that is an older one
+    position_switch: int = 0  # LongRoPE: a sequence longer than this reads its position tables from this row on
 
     @property
     def static_shapes(self) -> list[Shape]:
@@ -89,3 +112,12 @@ class Manifest:
     def context(self) -> int:
         """The most tokens that prompt and reply can hold together."""
         return max(shape.cache for shape in self.static_shapes)
+
+    @property
+    def flexible_step(self) -> int:
+        """The most tokens that one step of a flexible graph may take."""
+        return flexible_step(self.static_shapes)
+
+    def position_offset(self, length: int) -> int:
+        """What is added to every position of a sequence of `length` tokens."""
+        return self.position_switch if length > self.position_switch else 0

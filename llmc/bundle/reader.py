@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from llmc.bundle.manifest import FORMAT_VERSION, Manifest, TargetEntry
+from llmc.bundle.migrations import migrate
+from llmc.bundle.ports import STATE_ROLES, Interface
 from llmc.errors import InputError, UnsupportedError
 
 MAX_MANIFEST_BYTES = 64 * 2**20
@@ -23,6 +25,7 @@ def read_manifest(path: Path) -> Manifest:
             raise ValueError(f"it is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
         data = json.loads(path.read_bytes())
         _check_version(path, data)
+        data = migrate(data, path.parent, FORMAT_VERSION)
         manifest = _build(Manifest, data, "manifest")
         _check_contents(manifest)
     except OSError as error:
@@ -46,9 +49,9 @@ def _check_version(path: Path, data: Any) -> None:
     version = data.get("format_version") if isinstance(data, dict) else None
     if type(version) is not int:
         raise ValueError("it has no format_version")
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise UnsupportedError(
-            f"{path} has format version {version}, and this llmc reads version {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this llmc reads versions 1 to {FORMAT_VERSION}. "
             "Export the model again, or run it with the llmc that wrote it."
         )
 
@@ -63,7 +66,7 @@ def _build(kind: Any, value: Any, where: str) -> Any:
             raise ValueError(f"{where} must be one of {', '.join(arguments)}")
         return value
     expected = dict if is_dataclass(kind) else origin or kind
-    if type(value) is not expected:
+    if type(value) is not expected and (expected, type(value)) != (float, int):
         raise ValueError(f"{where} must be of type {expected.__name__}")
     if is_dataclass(kind):
         return _build_record(kind, value, where)
@@ -98,13 +101,32 @@ def _check_contents(manifest: Manifest) -> None:
     for name, target in manifest.targets.items():
         for path in graph_paths(target):
             _check_path(path)
+        _check_interface(target.interface, f"target {name}")
         roles = [stage.role for stage in target.stages]
         if not (roles[0] == "embedding" and roles[-1] == "head" if roles else target.flexible):
             raise ValueError(f"target {name} lacks its embedding or its head")
         for stage in target.stages:
             held = {(graph.tokens, graph.cache) for graph in stage.graphs}
-            if not held or min(held)[0] < 1 or (stage.caches and not shapes <= held):
+            if not held or min(held)[0] < 1 or (stage.interface.states and not shapes <= held):
                 raise ValueError(f"stage {stage.name} of target {name} lacks a graph for one of the shapes")
+            _check_interface(stage.interface, f"stage {stage.name} of target {name}")
+            taken, given = (
+                {port.role for port in ports} for ports in (stage.interface.inputs, stage.interface.outputs)
+            )
+            if not taken & {"ids", "hidden"} or not given & {"hidden", "logits"}:
+                raise ValueError(f"stage {stage.name} of target {name} lacks its main input or output")
+
+
+def _check_interface(interface: Interface, where: str) -> None:
+    for state in interface.states:
+        if state.kind == "ring" and not 0 < state.window <= state.capacity - state.spare:
+            raise ValueError(f"the ring {state.name} of {where} does not hold its window")
+        if state.kind != "recurrent" and len(state.shape) not in (0, 2):
+            raise ValueError(f"the state {state.name} of {where} must have a shape of [heads, size]")
+    names = {state.name for state in interface.states}
+    for port in (*interface.inputs, *interface.outputs):
+        if port.role in STATE_ROLES and port.state not in names:
+            raise ValueError(f"the port {port.name} of {where} names no declared state")
 
 
 def _check_path(path: str) -> None:

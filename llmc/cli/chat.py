@@ -18,6 +18,7 @@ from llmc.cli.common import (
     print_json,
     session_options,
 )
+from llmc.cli.prompt_cache import prompt_cache_option, use_prompt_cache
 from llmc.cli.replies import describe_stats, show_reply
 from llmc.errors import InputError
 from llmc.units import format_size
@@ -41,13 +42,17 @@ _LINE_COST = 16  # counted for each continued line, so that endless empty ones a
 @click.option("--system", metavar="TEXT", help="The system prompt, which is kept when old turns are dropped.")
 @generation_options
 @session_options
+@prompt_cache_option
 @click.option("--stats", is_flag=True, help="Print speed figures after each reply.")
 @json_option
-def command(bundle: str, system: str | None, stats: bool, as_json: bool, **options: Any) -> None:
+def command(
+    bundle: str, system: str | None, stats: bool, prompt_cache: str | None, as_json: bool, **options: Any
+) -> None:
     """Talk to the model in BUNDLE. Each line of standard input is one message; /help lists the commands."""
     from llmc.runtime.chat import Chat
 
     session = llmc.load(bundle, **pop_session_options(options))
+    use_prompt_cache(session, prompt_cache, system)
     chat = Chat(session, system)
     session.generate([0], **options).close()  # refuses a bad setting now, not after each message
     interactive = sys.stdin.isatty()

@@ -109,6 +109,10 @@ def _join_shapes(args: list[str]) -> list[str]:
     metavar="NtMc...",
     help="Graphs of N tokens a step with a cache of M, between commas or spaces. [default: 256t1024c,1t1024c]",
 )
+@click.option("--context", metavar="N", help="Tokens of prompt and reply together. It chooses the shapes.")
+@click.option(
+    "--cache-precision", metavar="NAME", help="The KV cache's type: fp32, fp16 or int8. [default: the target's own]"
+)
 @click.option("--soc", "socs", multiple=True, metavar="CHIP", help="Compile for a chip: npu4000, sm8650, ... Repeats.")
 @click.option(
     "--share-weights/--no-share-weights",

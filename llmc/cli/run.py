@@ -16,6 +16,7 @@ from llmc.cli.common import (
     print_json,
     session_options,
 )
+from llmc.cli.prompt_cache import prompt_cache_option, use_prompt_cache
 from llmc.cli.replies import show_reply
 from llmc.errors import InputError
 from llmc.inputs.textfile import read_stream, read_text
@@ -29,6 +30,7 @@ from llmc.inputs.textfile import read_stream, read_text
 @click.option("--system", metavar="TEXT", help="A system prompt for the chat template.")
 @generation_options
 @session_options
+@prompt_cache_option
 @click.option("--stats", is_flag=True, help="Print speed figures on standard error.")
 @json_option
 def command(
@@ -38,6 +40,7 @@ def command(
     raw: bool,
     system: str | None,
     stats: bool,
+    prompt_cache: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -46,6 +49,7 @@ def command(
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off. Drop one of them.")
     session = llmc.load(bundle, **pop_session_options(options))
+    use_prompt_cache(session, prompt_cache, system)
     messages = [] if system is None else [{"role": "system", "content": system}]
     as_chat = messages or (not raw and session.tokenizer is not None and session.tokenizer.has_chat_template)
     reply = session.generate([*messages, {"role": "user", "content": text}] if as_chat else text, **options)

@@ -28,6 +28,7 @@ from llmc.exporter.monitor import Monitor
 from llmc.exporter.plan import Plan
 from llmc.exporter.planning import Preparation, prepare, trace_model
 from llmc.exporter.report import make_report, write_report
+from llmc.exporter.targets import with_context_shapes
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.bundle import Bundle
 from llmc.units import format_memory
@@ -41,7 +42,7 @@ class Export:
     """Use it in a `with` block, and call `plan`, `run`, or one and then the other."""
 
     def __init__(self, options: ExportOptions, progress: Progress | None = None) -> None:
-        self.options = options
+        self.options = with_context_shapes(options)
         self.monitor = Monitor(progress or Progress())
         self._digests: dict[Path, Future[str]] = {}
 

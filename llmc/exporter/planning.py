@@ -117,7 +117,10 @@ def prepare(
             raise InputError("A chosen target needs calibration text for its integer activations. Remove -d none.")
         if custom.calibrated_by and options.calibration == "none":
             raise InputError(f"Pass {custom.calibrated_by[0]} needs calibration text. Remove -d none.")
-        certain = certain or bool(custom.calibrated_by) or context.capabilities.half_activations
+        scales_cache = any(target.cache_passes() for target in targets)
+        if scales_cache and options.calibration == "none":
+            raise InputError("An int8 KV cache needs calibration text for its scales. Remove -d none, or use fp16.")
+        certain = certain or scales_cache or bool(custom.calibrated_by) or context.capabilities.half_activations
         loaded, tokens = [], 0
         if certain and options.calibration != "none":
             # A dry run from a config alone has no tokenizer, so it plans for the most that could be asked.

@@ -13,6 +13,7 @@ from typing import Any
 
 from llmc.bundle.manifest import FileEntry, Manifest, SourceModel
 from llmc.bundle.towers import other_towers
+from llmc.compiler.structure import position_switch
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
 from llmc.exporter.compilation import Compilation
@@ -51,6 +52,7 @@ def make_manifest(
         recipe=_resolved_recipe(options, prepared, compiled, file_digest),
         versions=_versions(prepared.targets),
         files=files,
+        position_switch=position_switch(compiled.lowered[0].program),
     )
 
 
@@ -77,6 +79,8 @@ def _resolved_recipe(
         "max_size": options.max_size,
         "chunks": options.chunks,
         "shapes": [str(shape) for shape in options.shapes],
+        "context": options.context,
+        "cache_precision": options.cache_precision,
         "socs": list(options.socs),
         "share_weights": options.share_weights,
         "delegate": options.delegate and Path(options.delegate).name,

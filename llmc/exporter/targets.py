@@ -9,11 +9,20 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program
 from llmc.errors import InputError, UnsupportedError
 from llmc.inputs.options import ExportOptions
+from llmc.shapes import shapes_for_context
 from llmc.targets import find_target
 from llmc.targets.base import Target
 
 _MODULES_NAMED = 3
 _FEATURE_NAMES = {"alibi": "ALiBi"}
+
+
+def with_context_shapes(options: ExportOptions) -> ExportOptions:
+    """Returns the options with the shapes that `context` stands for on the chosen targets."""
+    if options.context is None:
+        return options
+    ladder = any(find_target(name).attends_whole_cache for name in options.targets)
+    return options.model_copy(update={"shapes": shapes_for_context(options.context, ladder)})
 
 
 def open_targets(options: ExportOptions) -> list[Target]:
@@ -22,6 +31,12 @@ def open_targets(options: ExportOptions) -> list[Target]:
         if options.precision not in kind.precisions:
             raise UnsupportedError(
                 f"Target {kind.name} has no precision {options.precision}. Choose from {', '.join(kind.precisions)}."
+            )
+        if options.cache_precision not in (None, *kind.cache_precisions):
+            remedy = f"Use {' or '.join(kind.cache_precisions)}, or leave" if kind.cache_precisions else "Leave"
+            raise UnsupportedError(
+                f"Target {kind.name} cannot hold its KV cache in {options.cache_precision}. "
+                f"{remedy} out --cache-precision."
             )
     chips = [soc for kind in classes for soc in kind.socs]
     for soc in options.socs:

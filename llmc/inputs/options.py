@@ -45,6 +45,8 @@ class ExportOptions(BaseModel):
     max_kl: float | None = None
     chunks: int | Literal["auto"] = "auto"
     shapes: tuple[Shape, ...] = (Shape(256, 1024), Shape(1, 1024))
+    context: int | None = None
+    cache_precision: str | None = None
     socs: tuple[str, ...] = ()
     share_weights: bool = True
     delegate: str | None = None
@@ -108,6 +110,8 @@ class ExportOptions(BaseModel):
                 f"calibration_window ({self.calibration_window}) is more than calibration_tokens "
                 f"({self.calibration_tokens}), the total. Raise the total or shorten the window."
             )
+        if self.context is not None and "shapes" in self.model_fields_set:
+            raise ValueError("--context chooses the shapes, and --shapes names them. Remove one of the two.")
         if self.max_kl is not None and not self.verify:
             raise ValueError("--max-kl is checked by the verification that --no-verify skips. Remove one of the two.")
         if self.delegate is not None and "executorch" not in self.targets:
@@ -140,6 +144,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_kl": values.non_negative,
     "chunks": values.chunks,
     "shapes": values.shapes,
+    "context": values.context,
+    "cache_precision": values.cache_precision,
     "socs": values.words,
     "share_weights": values.boolean,
     "delegate": values.code_reference,
@@ -165,6 +171,9 @@ def make_options(recipe: str | Path | None = None, **overrides: Any) -> ExportOp
     if recipe is not None:
         for key, setting in load_recipe(recipe, keys).items():
             settings[key], places[key] = setting.value, f"{setting.place}: "
+    for key, rival in (("context", "shapes"), ("shapes", "context")):
+        if overrides.get(key) is not None:  # it overrides the recipe's choice, whichever way that was made
+            settings.pop(rival, None)
     for key, value in overrides.items():
         if value is not None:
             settings[key], places[key] = value, ""

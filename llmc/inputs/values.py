@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llmc.errors import InputError
-from llmc.shapes import Shape
+from llmc.shapes import MAX_CACHE, Shape
 from llmc.units import parse_size
 
 MAX_SHAPES = 64
@@ -166,6 +166,20 @@ def shapes(value: object) -> tuple[Shape, ...]:
     if not 1 <= len(names) <= MAX_SHAPES:
         raise InputError(f"{len(names)} shapes are given. Give 1 to {MAX_SHAPES}, such as 256t1024c,1t1024c.")
     return tuple(dict.fromkeys(map(Shape.parse, names)))
+
+
+def context(value: object) -> int:
+    """A number of tokens. `8k` is 8,192."""
+    match = re.fullmatch(r"([0-9]{1,6}) ?k", word(value))
+    tokens = 1024 * int(match[1]) if match else count(value)
+    if not 2 <= tokens <= MAX_CACHE:
+        raise InputError(f"{shown(value)} is not valid. Write a number of tokens from 2 to {MAX_CACHE:,}.")
+    return tokens
+
+
+def cache_precision(value: object) -> str:
+    spellings = {"f32": "fp32", "float32": "fp32", "f16": "fp16", "float16": "fp16", "i8": "int8"}
+    return choice(spellings.get(word(value), value), ("fp32", "fp16", "int8"))
 
 
 def code_reference(value: object) -> str:

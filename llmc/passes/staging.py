@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, Literal
 
 from llmc.compiler.ir import Graph, Node, Program, Stage
+from llmc.compiler.ir.aliases import state_identities
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import Sections, chain, crop_positions, even_ranges, slice_head, split_sections
 from llmc.errors import InputError
@@ -78,15 +79,23 @@ class SplitHead(Pass):
 
 @dataclass(frozen=True)
 class AssignCache(Pass):
-    """Gives each attention node a cache slot, which names its keys and values among the graph's inputs."""
+    """Gives each node that keeps state a slot, which names its states among the graph's ports.
+
+    With `shared`, layers that keep the same keys and values get the same slot.
+    """
+
+    shared: bool = False
 
     def run(self, program: Program, context: Context) -> Program:
-        slots = count()
+        identities = state_identities(stage.graph for stage in program.stages) if self.shared else {}
+        slots: dict[Hashable, int] = {}
 
-        def with_slot(node: Node) -> Node | None:
-            return node.with_attrs(slot=next(slots)) if node.op == "attention" else None
+        def with_slot(original: Node, node: Node) -> Node | None:
+            if not node.states:
+                return None
+            return node.with_attrs(slot=slots.setdefault(identities.get(original, original), len(slots)))
 
-        return program.rewrite(with_slot)
+        return program.map_graphs(lambda graph: graph.rebuild(with_slot))
 
 
 @dataclass(frozen=True)

@@ -6,79 +6,176 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from llmc.errors import Error
+from llmc.errors import Error, UnsupportedError
+from llmc.runtime.bound_graph import engine_failure
 from llmc.runtime.engines.base import Engine, FlexibleModel
-from llmc.runtime.stages import StageRunner, engine_failure
+from llmc.runtime.stages import StageRunner, Values
+from llmc.runtime.state.base import Resumable
+from llmc.runtime.state.buffers import Buffer
+from llmc.runtime.state.checkpoints import Checkpoints
+from llmc.runtime.state.saved import Header, Origin, open_session_file, write_session
 from llmc.runtime.windows import plan_windows
 from llmc.shapes import MAX_DRAFT_STEP
 
-DEFAULT_FLEXIBLE_STEP = 256
-
 
 class Decoder(ABC):
-    """Every call names its whole sequence, so callers may stop half-way or take turns."""
+    """Every call names its whole sequence, so callers may stop half-way, take turns, or use several threads."""
 
     draft_step = 1  # the most tokens worth checking in one step
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.shapes = engine.manifest.static_shapes
+        self.likely_prompt: list[int] = []  # where a prompt parts from this one, later prompts are expected to part
         self._cached: list[int] = []  # cut back before a step and extended after it, so an interrupt leaves it true
+        self._position_offset = 0  # with which the cached tokens were fed
+        self._checkpoints = Checkpoints()
         self._last_prompt: tuple[list[int], np.ndarray] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def prefill(self, prompt: list[int]) -> tuple[np.ndarray, int]:
-        """The logits of a prompt's last token, and how many of its tokens came from the cache."""
-        cached, last = self.cached_prefix(prompt), self._last_prompt
-        # Feeding the last token alone would round differently, and one prompt could get two different replies.
-        if last and last[0] == prompt and cached == len(prompt):
-            return last[1], cached
-        logits = self.logits(prompt, 1)
-        self._last_prompt = (list(prompt), logits)
-        return logits, min(cached, len(prompt) - 1)
+        """Returns the logits of a prompt's last token, and how many of its tokens came from the cache."""
+        with self._lock:
+            common, last = self._usable_prefix(prompt), self._last_prompt
+            # Feeding the last token alone would round differently, and one prompt could get two different replies.
+            if last and last[0] == prompt and common == len(prompt):
+                return last[1], common
+            start = self._go_back(min(common, len(prompt) - 1))
+            # Where this prompt parts from the cached text, the next may part too.
+            for fork in sorted({common, _common_length(self.likely_prompt, prompt)}) if self._forgets else ():
+                if start < fork < len(prompt):
+                    self._run(prompt[:fork], len(self._cached), 1)
+                    self._checkpoints.take(fork, self._states())
+            logits = self._run(prompt, len(self._cached), 1)
+            self._checkpoints.take(len(prompt), self._states())
+            self._last_prompt = (list(prompt), logits)
+            return logits, start
 
     def logits(self, ids: list[int], keep: int) -> np.ndarray:
-        """The float32 logits of the last `keep` tokens of `ids`."""
+        """Returns the float32 logits of the last `keep` tokens of `ids`."""
         with self._lock:
-            first_kept = len(ids) - keep
-            steps = self._feed(ids, min(self.cached_prefix(ids), first_kept), first_kept)
-            logits = _gather(steps, keep)
-            # Both searches stop at a NaN. They take half the time of np.isfinite, and no memory.
-            if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
-                self.close()  # the cache may hold NaN
-                raise Error(
-                    f"The model gave logits that are not finite, within its first {len(ids)} tokens. "
-                    "Run `llmc verify` on the bundle to find the cause, or export it at a higher precision."
-                )
-            return logits
+            return self._run(ids, self._go_back(min(self._usable_prefix(ids), len(ids) - keep)), keep)
+
+    def longest_draft(self, known: int) -> int:
+        """How many guessed tokens one step can check after `known` tokens. It never crosses LongRoPE's switch."""
+        switch = self.engine.manifest.position_switch
+        return min(self.draft_step - 1, switch - known) if known <= switch else self.draft_step - 1
 
     def cached_prefix(self, ids: list[int]) -> int:
         """How many leading tokens of `ids` are in the cache."""
-        cached = self._cached
-        if ids[: len(cached)] == cached:
-            return len(cached)
-        return next((index for index, (a, b) in enumerate(zip(cached, ids, strict=False)) if a != b), len(ids))
+        return _common_length(self._cached, ids)
+
+    @property
+    def cached_tokens(self) -> int:
+        return len(self._cached)
 
     def forget(self) -> None:
         with self._lock:
-            self._cached.clear()
+            self._cut(0)
+
+    def close(self) -> None:
+        """Releases the graphs and the state, once any step has ended. A later call loads them again."""
+        with self._lock:
+            self._cut(0)
+            self._release()
+
+    def save(self, path: Path, origin: Origin) -> None:
+        with self._lock:
+            # An interrupted step may have left less than the cached tokens claim.
+            end = self._go_back(len(self._cached))
+            if self.engine.manifest.position_offset(end) != self._position_offset:
+                end = self._go_back(0)
+            states = self._saveable_states(end) if end else {}
+            earlier = {place: kept for place, kept in self._checkpoints.by_position.items() if place < end}
+
+            def snapshots() -> Iterator[tuple[int, str, np.ndarray]]:
+                yield from ((end, name, state.snapshot(end)) for name, state in states.items())
+                yield from ((place, *item) for place, kept in earlier.items() for item in kept.items())
+
+            write_session(path, Header(origin, list(self._cached), list(earlier)), snapshots())
+
+    def restore(self, path: Path, origin: Origin) -> None:
+        """Replaces the cache by a saved one. After a file that turns out to be damaged, the cache is empty."""
+        with self._lock, open_session_file(path, origin) as saved:
+            tokens = saved.header.tokens
+            if len(tokens) > self.engine.manifest.context:
+                raise ValueError("it has more tokens than the cache holds")
+            states = self._saveable_states(len(tokens)) if tokens else {}
+            self._cut(0)
+            checkpoints = Checkpoints()
+            for position in [*sorted(saved.header.checkpoints), len(tokens)]:
+                for name, state in states.items():
+                    if position == len(tokens) or not state.keeps_history:
+                        state.restore(position, saved.read(position, name))
+                checkpoints.take(position, states)
+            self._cached, self._checkpoints, self._last_prompt = list(tokens), checkpoints, None
+            self._position_offset = self.engine.manifest.position_offset(len(tokens))
 
     @property
     @abstractmethod
     def load_seconds(self) -> float:
         """Time spent loading graphs so far."""
 
+    @property
     @abstractmethod
-    def close(self) -> None:
-        """Releases the graphs and the cache. A later call loads them again."""
+    def _forgets(self) -> bool:
+        """Whether some state cannot go back to every earlier position."""
+
+    @abstractmethod
+    def _states(self) -> Mapping[str, Resumable]:
+        """The states that exist now."""
+
+    @abstractmethod
+    def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
+        """All the states, allocated if need be."""
+
+    @abstractmethod
+    def _release(self) -> None: ...
 
     @abstractmethod
     def _feed(self, ids: list[int], start: int, first_kept: int) -> Iterator[np.ndarray]:
         """Feeds `ids[start:]`, and yields the logits from position `first_kept` on, in arrays of their own."""
+
+    def _usable_prefix(self, ids: list[int]) -> int:
+        """Under LongRoPE, a text that crosses the switch is computed again from its first token."""
+        offset = self.engine.manifest.position_offset(len(ids))
+        if offset != self._position_offset:
+            self._cut(0)
+            self._position_offset = offset
+        return self.cached_prefix(ids)
+
+    def _go_back(self, position: int) -> int:
+        """Cuts the cache to the last place, up to `position`, from which every state can go on, and returns it."""
+        self._cut(position)
+        if not self._can_resume(position):
+            tokens, self._cached = self._cached, []
+            position = self._checkpoints.restore_last(self._states())
+            self._cached = tokens[:position] if self._can_resume(position) else []
+            self._cut(len(self._cached))
+        return len(self._cached)
+
+    def _can_resume(self, position: int) -> bool:
+        return not position or all(state.can_resume(position) for state in self._states().values())
+
+    def _cut(self, position: int) -> None:
+        del self._cached[position:]
+        self._checkpoints.drop_after(position)
+
+    def _run(self, ids: list[int], start: int, keep: int) -> np.ndarray:
+        logits = _gather(self._feed(ids, start, len(ids) - keep), keep)
+        # Both searches stop at a NaN. They take half the time of np.isfinite, and no memory.
+        if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
+            self.close()  # the cache may hold NaN
+            raise Error(
+                f"The model gave logits that are not finite, within its first {len(ids)} tokens. "
+                "Run `llmc verify` on the bundle to find the cause, or export it at a higher precision."
+            )
+        return logits
 
 
 class StaticDecoder(Decoder):
@@ -86,73 +183,105 @@ class StaticDecoder(Decoder):
 
     def __init__(self, engine: Engine, devices: Sequence[str]) -> None:
         super().__init__(engine)
-        self._runners = [StageRunner(engine, *placed) for placed in zip(engine.target.stages, devices, strict=True)]
+        self._buffers: dict[str, Buffer] = {}
+        placed = zip(engine.target.stages, devices, strict=True)
+        self._runners = [StageRunner(engine, stage, device, self._buffers) for stage, device in placed]
         self._body = [runner for runner in self._runners if runner.stage.role != "head"]
         self._heads = [runner for runner in self._runners if runner.stage.role == "head"]
+        self._appends_only = all(state.kind == "append" for state in engine.target.static_states)
         self.draft_step = max((shape.tokens for shape in self.shapes if shape.tokens <= MAX_DRAFT_STEP), default=1)
 
     @property
     def load_seconds(self) -> float:
         return sum(runner.load_seconds for runner in self._runners)
 
-    def close(self) -> None:
-        self._cached.clear()
+    @property
+    def _forgets(self) -> bool:
+        return not self._appends_only
+
+    def _states(self) -> Mapping[str, Resumable]:
+        return self._buffers
+
+    def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
+        for runner in self._body:
+            runner.allocate(position)
+        return self._buffers
+
+    def _release(self) -> None:
         for runner in self._runners:
             runner.close()
 
     def _feed(self, ids: list[int], start: int, first_kept: int) -> Iterator[np.ndarray]:
         for window in plan_windows(self.shapes, start, len(ids)):
-            del self._cached[window.start :]
-            x = window.take(ids)
+            self._cut(window.start if self._appends_only else window.start + window.skip)
+            x, values = window.take(ids), Values()
             for runner in self._body:
-                x = runner.run(x, window)
-            self._cached += ids[window.start : window.end]
-            rows = x[max(window.skip, first_kept - window.start) : window.count]
-            if len(rows):
-                slices = [head.run(rows) for head in self._heads]
+                runner.position_offset = self._position_offset
+                x = runner.run(x, window, values)
+            self._cached += ids[len(self._cached) : window.end]
+            kept = slice(max(window.skip, first_kept - window.start), window.count)
+            if kept.start < kept.stop:
+                values = {name: rows[kept] for name, rows in values.items()}
+                slices = [head.run(x[kept], None, values) for head in self._heads]
                 yield slices[0] if len(slices) == 1 else np.concatenate(slices, axis=1)
 
 
 class FlexibleDecoder(Decoder):
-    """Runs the one graph whose token count is free, with no padding."""
+    """Runs the one graph whose token count is dynamic, with no padding."""
 
     draft_step = MAX_DRAFT_STEP
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        widest = max(shape.tokens for shape in self.shapes)
-        self._step = widest if widest > 1 else DEFAULT_FLEXIBLE_STEP
+        self._step = engine.manifest.flexible_step
+        self._appends_only = all(state.kind == "append" for state in engine.target.interface.states)
         self._load_seconds = 0.0
-        self._model: FlexibleModel | None = self._load()
+        self._model: FlexibleModel | None = None
+        self._loaded()
 
     @property
     def load_seconds(self) -> float:
         return self._load_seconds
 
-    def close(self) -> None:
-        self._cached.clear()
+    @property
+    def _forgets(self) -> bool:
+        return not self._appends_only
+
+    def _states(self) -> Mapping[str, Resumable]:
+        return getattr(self._model, "states", {})
+
+    def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
+        if not hasattr(self._loaded(), "states"):
+            raise UnsupportedError(
+                f"The {self.engine.target.engine} engine keeps its KV cache to itself, so it cannot be saved or "
+                "restored. Run the static graphs (--static), or another target."
+            )
+        return self._states()
+
+    def _release(self) -> None:
         self._model = None
 
-    def _load(self) -> FlexibleModel:
-        began = time.perf_counter()
-        try:
-            model = self.engine.load_flexible()
-        except Error:
-            raise
-        except Exception as error:
-            raise engine_failure(f"load {self.engine.target.flexible}", error) from error
-        self._load_seconds += time.perf_counter() - began
-        return model
+    def _loaded(self) -> FlexibleModel:
+        if self._model is None:
+            began = time.perf_counter()
+            try:
+                self._model = self.engine.load_flexible()
+            except Error:
+                raise
+            except Exception as error:
+                raise engine_failure(f"load {self.engine.target.flexible}", error) from error
+            self._load_seconds += time.perf_counter() - began
+        return self._model
 
     def _feed(self, ids: list[int], start: int, first_kept: int) -> Iterator[np.ndarray]:
-        if self._model is None:
-            self._model = self._load()
+        model = self._loaded()
+        if self.engine.manifest.position_switch:
+            model.position_offset = self._position_offset
         for first in range(start, len(ids), self._step):
             step = ids[first : first + self._step]
             keep = min(len(step), first + len(step) - first_kept)
-            del self._cached[first:]
             try:
-                logits = self._model.run(np.array(step, np.int64), first, max(keep, 1))
+                logits = model.run(np.array(step, np.int64), first, max(keep, 1))
             except Error:
                 self.close()
                 raise
@@ -162,6 +291,12 @@ class FlexibleDecoder(Decoder):
             self._cached += step
             if keep > 0:
                 yield np.array(logits, np.float32)
+
+
+def _common_length(known: list[int], ids: list[int]) -> int:
+    if ids[: len(known)] == known:
+        return len(known)
+    return next((index for index, (a, b) in enumerate(zip(known, ids, strict=False)) if a != b), len(ids))
 
 
 def _gather(blocks: Iterator[np.ndarray], rows: int) -> np.ndarray:

@@ -106,7 +106,7 @@ def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats)
         if prefill:
             logits, stats.reused_tokens = decoder.prefill(ids)
         else:
-            draft = drafter.propose(ids, min(decoder.draft_step, end - known) - 1) if drafter else []
+            draft = drafter.propose(ids, min(decoder.longest_draft(known), end - known - 1)) if drafter else []
             logits = decoder.logits(ids + draft, len(draft) + 1)
         _extend(ids, logits, draft, request)
         if drafter and draft:

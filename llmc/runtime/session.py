@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from llmc.runtime.logit_processors import ban_processors, bias_processors
 from llmc.runtime.placement import choose_device, place_stages
 from llmc.runtime.prompts import Prompt, PromptEncoder, TokenIds, is_chat
 from llmc.runtime.sampling import Sampler, Sampling
+from llmc.runtime.state.saved import Origin
 from llmc.runtime.text import GENERATION_CONFIG_NAME, Tools
 from llmc.runtime.text.pieces import PieceWriter
 
@@ -139,6 +143,18 @@ class Session:
         """Returns the token ids that `generate` feeds. `must_fit` refuses a prompt over the KV cache, as it does."""
         return self._prompts.encode(prompt, tools, self.decoder.shapes if must_fit else None)
 
+    def prefill(self, prompt: Prompt) -> None:
+        """Computes a prompt into the cache, so that later prompts which start with it can skip that part."""
+        self.decoder.prefill(self.encode(prompt, must_fit=True))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the cached tokens and their state to a file, for `restore`."""
+        self.decoder.save(Path(path).expanduser(), self._origin())
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the cache by one that `save` wrote from the same bundle and target. Any other file is refused."""
+        self.decoder.restore(Path(path).expanduser(), self._origin())
+
     def reset(self) -> None:
         """Empties the cache. This changes only how long the next prompt takes."""
         self.decoder.forget()
@@ -163,6 +179,11 @@ class Session:
             "The prompt has already reached the model's max_length of %d, so that limit is not applied.", longest
         )
         return None
+
+    def _origin(self) -> Origin:
+        hashes = sorted(entry.sha256 for entry in self.bundle.files(self.target).values())
+        files = hashlib.sha256("".join(hashes).encode()).hexdigest()
+        return Origin(self.bundle.manifest.model.name, self.target, "static" if self.static else "flexible", files)
 
     def _check_stop_strings(self, stop: str | Sequence[str] | None) -> list[str]:
         given = (self._defaults.get("stop_strings") or []) if stop is None else stop

@@ -3,133 +3,136 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
 
 from llmc.bundle.manifest import GraphFile, Stage
 from llmc.errors import Error
-from llmc.runtime.engines.base import Engine, LoadedGraph
-from llmc.runtime.kv_cache import KVCache, aligned_zeros
+from llmc.runtime.bound_graph import BoundGraph, engine_failure
+from llmc.runtime.engines.base import Engine
+from llmc.runtime.state.buffers import Buffer, make_buffer
 from llmc.runtime.windows import Window, cost_per_token
+from llmc.shapes import MAX_CACHE, Shape
+
+Values = dict[str, np.ndarray]  # the further named values that pass between stages, a row for each token
+
+_FEWEST_LOADED = 3
+
+
+def most_loaded(shapes: list[Shape]) -> int:
+    """How many of a stage's graphs stay loaded. Each may hold a packed copy of the stage's weights."""
+    return min(len(shapes), max(_FEWEST_LOADED, *Counter(shape.cache for shape in shapes).values()))
 
 
 class StageRunner:
-    """Loads a stage's graphs as they are needed, and owns its cache. A window at position 0 starts afresh."""
+    """Loads a stage's graphs as they are needed. A window at position 0 starts afresh.
 
-    def __init__(self, engine: Engine, stage: Stage, device: str = "cpu") -> None:
+    The runners of a whole model are given one mapping of `buffers`, so that layers can share a state.
+    """
+
+    def __init__(
+        self, engine: Engine, stage: Stage, device: str = "cpu", buffers: dict[str, Buffer] | None = None
+    ) -> None:
         self.engine = engine
         self.stage = stage
         self.device = device
         self.load_seconds = 0.0
-        self._files = {(graph.tokens, graph.cache): graph for graph in stage.graphs}
-        self._graphs: dict[tuple[int, int], _BoundGraph] = {}
-        self._cache = KVCache()
-        self._output = "logits" if stage.role == "head" else "hidden"
-        self._returned = {
-            f"new_{kind}_{slot.index}": f"past_{kind}_{slot.index}"
-            for slot in (stage.caches if engine.target.cache_form == "returned" else [])
-            for kind in ("key", "value")
-        }
+        self.position_offset = 0  # see `Manifest.position_offset`
+        self._files = {Shape(graph.tokens, graph.cache): graph for graph in stage.graphs}
+        self._graphs: dict[Shape, BoundGraph] = {}  # the least recently used first
+        self._buffers = {} if buffers is None else buffers
+        self._context = max(graph.cache for item in engine.target.stages for graph in item.graphs) or MAX_CACHE
+        self._in_place = engine.target.cache_form == "in_place"
+        self._repeats_tokens = all(state.kind == "append" for state in engine.target.static_states)
+        # Of the stages that share a state, the last one stores it, so that all of them read what it held before.
+        later = [] if buffers is None else engine.target.stages[engine.target.stages.index(stage) + 1 :]
+        shared = {state.name for other in later for state in other.interface.states}
+        outputs = () if self._in_place else stage.interface.outputs
+        self._stored = {port.state: port.name for port in outputs if port.state and port.state not in shared}
 
-    def run(self, x: np.ndarray, window: Window | None = None) -> np.ndarray:
-        """One float32 row for each row of `x`, in a new array.
+    def run(self, x: np.ndarray, window: Window | None = None, values: Values | None = None) -> np.ndarray:
+        """Returns one float32 row for each row of `x`, in a new array.
 
         `x` is the window's padded ids or hidden states. A head takes any number of rows, and needs no window.
+        The stage's further inputs are read from `values`, and its further outputs are added to it.
         """
-        if not self.stage.caches:
-            return self._run_rows(x, window.start if window else 0)
-        if window is None:
-            raise ValueError(f"stage {self.stage.name} holds a cache, so it needs a window")
-        shape = window.shape
-        graph = self._graph(shape.tokens, shape.cache)
-        self._cache.prepare(shape.cache, window.start, window.end if self._returned else window.start + shape.tokens)
-        outputs = graph.run(x, window.start)
-        for new, past in self._returned.items():
-            graph.feed[past][:, :, window.start : window.end] = outputs[new][:, :, : window.count]
-        return np.array(outputs[self._output], np.float32)
+        values = {} if values is None else values
+        interface = self.stage.interface
+        inputs = {port.name: values[port.name] for port in interface.inputs if port.role == "value"}
+        inputs[interface.main_input] = x
+        if not interface.states:
+            outputs = self._run_rows(inputs, len(x), window.start if window else 0)
+        elif window is None:
+            raise ValueError(f"stage {self.stage.name} keeps state, so it needs a window")
+        else:
+            outputs = self._run_window(inputs, window)
+        result = outputs.pop(interface.main_output)
+        values.update(outputs)
+        return result.astype(np.float32, copy=False)
+
+    def allocate(self, position: int) -> None:
+        """Allocates the states, by loading the graph that would decode at this position."""
+        if any(state.name not in self._buffers for state in self.stage.interface.states):
+            fitting = [shape for shape in self._files if shape.cache > position] or list(self._files)
+            self._graph(min(fitting))
 
     def unload(self) -> None:
-        """Releases the graphs, and keeps the cache."""
+        """Releases the graphs, and keeps the state."""
         self._graphs.clear()
 
     def close(self) -> None:
-        """Releases the graphs and the cache."""
+        """Releases the graphs and the state."""
         self._graphs.clear()
-        self._cache = KVCache()
+        self._buffers.clear()
 
-    def _run_rows(self, x: np.ndarray, start: int) -> np.ndarray:
+    def _run_window(self, inputs: Values, window: Window) -> Values:
+        # A ring may have lost what repeated tokens would need, and a recurrent state would count them twice.
+        skip = 0 if self._repeats_tokens else window.skip
+        graph, start = self._graph(window.shape), window.start + skip
+        graph.prepare_states(start, start + window.shape.tokens if self._in_place else window.end)
+        new_rows = {name: rows[skip:] for name, rows in inputs.items()}
+        outputs = graph.run(new_rows, start, window.end - start, self.position_offset)
+        for state, port in self._stored.items():
+            self._buffers[state].store(outputs[port], start, window.end)
+        return {name: np.roll(rows, skip, 0) if skip else np.array(rows) for name, rows in self._results(outputs)}
+
+    def _run_rows(self, inputs: Values, total: int, start: int) -> Values:
         """Rows that do not depend on each other can go through graphs of any token count."""
-        parts, done = [], 0
-        while done < len(x):
-            left = len(x) - done
-            tokens, cache = min(self._files, key=lambda size: cost_per_token(size[0], left))
-            rows = x[done : done + tokens]
-            outputs = self._graph(tokens, cache).run(rows, start + done)
-            parts.append(np.array(outputs[self._output][: len(rows)], np.float32))
-            done += len(rows)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        parts: dict[str, list[np.ndarray]] = {}
+        done = 0
+        while done < total:
+            left = total - done
+            shape = min(self._files, key=lambda shape: cost_per_token(shape, left))
+            count = min(shape.tokens, left)
+            rows = {name: array[done : done + count] for name, array in inputs.items()}
+            outputs = self._graph(shape).run(rows, start + done, count, self.position_offset)
+            for name, array in self._results(outputs):
+                parts.setdefault(name, []).append(np.array(array[:count]))
+            done += count
+        return {name: arrays[0] if len(arrays) == 1 else np.concatenate(arrays) for name, arrays in parts.items()}
 
-    def _graph(self, tokens: int, cache: int) -> _BoundGraph:
-        if (tokens, cache) not in self._graphs:
-            began = time.perf_counter()
-            file = self._files[tokens, cache]
-            try:
-                loaded = self.engine.load(file, self.device)
-            except Error:
-                raise
-            except Exception as error:
-                raise engine_failure(f"load {file.file} on the {self.device}", error) from error
-            self._graphs[tokens, cache] = _BoundGraph(file, loaded, self._cache)
-            self.load_seconds += time.perf_counter() - began
-        return self._graphs[tokens, cache]
+    def _results(self, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, np.ndarray]]:
+        return [(port.name, outputs[port.name]) for port in self.stage.interface.outputs if not port.state]
 
+    def _graph(self, shape: Shape) -> BoundGraph:
+        graph = self._graphs.pop(shape, None) or self._load(self._files[shape])
+        self._graphs[shape] = graph
+        return graph
 
-class _BoundGraph:
-    """A loaded graph with an array for each input, allocated once and refilled at every step."""
-
-    def __init__(self, file: GraphFile, loaded: LoadedGraph, cache: KVCache) -> None:
-        self._file = file
-        self._loaded = loaded
-        past = {name: port for name, port in loaded.inputs.items() if name.startswith("past_")}
-        self.feed = {name: aligned_zeros(port) for name, port in loaded.inputs.items() if name not in past}
-        if past:
-            self.feed.update(cache.arrays(file.cache, past))
-        self._rows = self.feed["ids" if "ids" in self.feed else "hidden"]
-        self._positions = self.feed.get("positions")
-        self._offsets = np.arange(file.tokens)
-        self._masks = [
-            (array, int(name.partition("_")[2] or file.cache))
-            for name, array in self.feed.items()
-            if name.partition("_")[0] == "mask"
-        ]
-        for mask, reach in self._masks:
-            distance = self._offsets[:, None] - self._offsets
-            mask[:, file.cache :] = (distance >= 0) & (distance < reach)
-
-    def run(self, rows: np.ndarray, start: int) -> Mapping[str, np.ndarray]:
-        count = len(rows)
-        self._rows[:count] = rows
-        if count < len(self._rows):
-            self._rows[count:] = rows[-1]
-        if self._positions is not None:
-            self._positions[:] = self._offsets + start
-            self._positions[count:] = start + count - 1
-        for mask, reach in self._masks:
-            mask[:, :start] = 1
-            mask[:, start : self._file.cache] = 0
-            if start + len(mask) > reach:
-                mask[:, :start] = np.arange(start) > (self._offsets + start - reach)[:, None]
+    def _load(self, file: GraphFile) -> BoundGraph:
+        began, context = time.perf_counter(), self._context
+        if len(self._graphs) >= most_loaded(list(self._files)):
+            del self._graphs[next(iter(self._graphs))]
         try:
-            return self._loaded.run(self.feed)
+            loaded = self.engine.load(file, self.device)
         except Error:
             raise
         except Exception as error:
-            raise engine_failure(f"run {self._file.file}", error) from error
-
-
-def engine_failure(action: str, error: Exception) -> Error:
-    return Error(
-        f"The engine could not {action}: {str(error).strip() or type(error).__name__}\n"
-        "Check that its version is no older than the one that `llmc inspect` shows, or try another target or device."
-    )
+            raise engine_failure(f"load {file.file} on the {self.device}", error) from error
+        for state in self.stage.interface.states:
+            self._buffers.setdefault(state.name, make_buffer(state, context, self._in_place))
+        graph = BoundGraph(file, loaded, self.stage.interface, self._buffers, context)
+        self.load_seconds += time.perf_counter() - began
+        return graph

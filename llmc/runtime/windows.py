@@ -12,6 +12,8 @@ from llmc.shapes import MAX_CACHE, Shape
 
 # What any step costs, in tokens' worth of arithmetic: it reads all the weights, however few tokens it takes.
 STEP_COST = 8
+# The cache size at which a static step's attention costs about as much as the rest of it.
+_DOUBLING_CACHE = 4096
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,9 @@ def plan_windows(shapes: Sequence[Shape], start: int, total: int) -> list[Window
     return windows
 
 
-def cost_per_token(step_tokens: int, wanted: int) -> float:
-    """The cost of each useful token, when a step of `step_tokens` is run and `wanted` tokens are waiting."""
-    return (STEP_COST + step_tokens) / min(step_tokens, wanted)
+def cost_per_token(shape: Shape, wanted: int) -> float:
+    """The cost of each useful token, when a step of this shape is run and `wanted` tokens are waiting."""
+    return (STEP_COST + shape.tokens) * (1 + shape.cache / _DOUBLING_CACHE) / min(shape.tokens, wanted)
 
 
 def check_fits(shapes: Sequence[Shape], tokens: int) -> None:
@@ -71,5 +73,5 @@ def check_fits(shapes: Sequence[Shape], tokens: int) -> None:
 def _cheapest_shape(shapes: Sequence[Shape], start: int, total: int) -> Shape:
     return min(
         (shape for shape in shapes if shape.cache > start),
-        key=lambda shape: (cost_per_token(shape.tokens, min(total, shape.cache) - start), shape.cache),
+        key=lambda shape: cost_per_token(shape, min(total, shape.cache) - start),
     )

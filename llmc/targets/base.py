@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 from llmc.bundle import manifest
+from llmc.bundle.ports import Interface, PortEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
+from llmc.passes.activations import BalanceCache
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
+from llmc.targets.interface import StateLayout, stage_interfaces
 
 WHOLE_TOKEN = 2**31  # for `Checking.int8_block`
 
@@ -70,6 +73,8 @@ class Target(ABC):
     packages: ClassVar[tuple[str, ...]] = ()  # distributions whose versions the manifest records
     copies_text_files: ClassVar[bool] = False  # `finish` puts a form of the tokenizer in the target's own folder
     uses_share_weights: ClassVar[bool] = False  # `--no-share-weights` changes its files
+    cache_precisions: ClassVar[tuple[str, ...]] = ()  # what `--cache-precision` may name for it
+    attends_whole_cache: ClassVar[bool] = True  # a step costs as much with an empty KV cache as with a full one
 
     def __init__(self, options: ExportOptions) -> None:
         self.options = options
@@ -82,9 +87,23 @@ class Target(ABC):
         """Why the target cannot take a node whose op it has. Asked before any weight is read."""
         return None
 
+    def state_layout(self) -> StateLayout:
+        """How its graphs hold state. Give it to `stage_interfaces` for the states and ports of each stage."""
+        return StateLayout()
+
+    def cache_passes(self) -> list[Pass]:
+        """What an int8 KV cache needs first. A target that offers one puts these among its `passes`."""
+        context = max(shape.cache for shape in self.options.shapes)
+        return [BalanceCache(context)] if self.options.cache_precision == "int8" else []
+
     def passes(self) -> list[Pass]:
         """From the quantized whole model to this target's stages. A target adds its own around these."""
-        return [Chunk(self.options.chunks), SplitHead(), AssignCache(), Specialize(self.options.shapes)]
+        return [
+            Chunk(self.options.chunks),
+            SplitHead(),
+            AssignCache(self.state_layout().shared),
+            Specialize(self.options.shapes),
+        ]
 
     @abstractmethod
     def build(self, program: Program) -> Build:
@@ -113,10 +132,16 @@ class Target(ABC):
         return f"{self.name}/{file}"
 
 
-def stage_entry(stage: Stage, graphs: Sequence[manifest.GraphFile]) -> manifest.Stage:
+def stage_entry(
+    stage: Stage, graphs: Sequence[manifest.GraphFile], interface: Interface | None = None
+) -> manifest.Stage:
+    """The stage as the manifest lists it. Without an `interface`, it has the ports that `LoadedGraph` describes."""
     assert stage.role != "model"
-    slots = [manifest.CacheSlot(node.attrs["slot"], node.attrs["window"]) for node in stage.graph.find("attention")]
-    return manifest.Stage(stage.name, stage.role, list(graphs), slots, stage.graph.layers, stage.weight_bytes)
+    if interface is None:
+        interface = stage_interfaces(Program((stage,)), StateLayout())[stage.name]
+        if not interface.find("positions"):  # an engine may ask for them all the same
+            interface = replace(interface, inputs=[*interface.inputs, PortEntry("positions", "positions")])
+    return manifest.Stage(stage.name, stage.role, list(graphs), interface, stage.graph.layers, stage.weight_bytes)
 
 
 def graph_name(stage: Stage, tokens: int, cache: int) -> str:

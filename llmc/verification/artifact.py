@@ -13,8 +13,9 @@ from torch import Tensor
 from llmc.bundle.manifest import Stage
 from llmc.compiler.memory import release_memory
 from llmc.errors import Error
+from llmc.runtime.bound_graph import engine_failure
 from llmc.runtime.engines.base import Engine
-from llmc.runtime.stages import StageRunner, engine_failure
+from llmc.runtime.stages import StageRunner
 from llmc.runtime.windows import Window
 
 
@@ -35,6 +36,7 @@ def run_stage(
         for sequence in sequences:
             x, outputs = sequence.numpy(), np.empty(0, np.float32)
             for runner, steps in runners.for_windows(windows):
+                runner.position_offset = engine.manifest.position_offset(len(x))
                 for start, rows in _run_windows(runner, x, steps, place):
                     if not outputs.size:
                         outputs = np.empty((len(x), rows.shape[1]), np.float32)
@@ -65,7 +67,7 @@ class _Runners:
     """A stage with no cache would choose its own graphs, so each of them gets a runner that knows no other."""
 
     def __init__(self, engine: Engine, stage: Stage, device: str) -> None:
-        parts = [stage] if stage.caches else [replace(stage, graphs=[graph]) for graph in stage.graphs]
+        parts = [stage] if stage.interface.states else [replace(stage, graphs=[graph]) for graph in stage.graphs]
         self._runners = [StageRunner(engine, part, device) for part in parts]
 
     def for_windows(self, windows: Sequence[Window]) -> Iterator[tuple[StageRunner, Iterator[Window]]]:
@@ -92,6 +94,8 @@ def run_whole(
         model = engine.load_flexible()
         action = f"run {engine.target.flexible}"
         for number, ids in enumerate(sequences):
+            if engine.manifest.position_switch:
+                model.position_offset = engine.manifest.position_offset(len(ids))
             for start, end in steps:
                 logits = model.run(ids[start:end].numpy(), start, min(keep, end - start))
                 last = number * len(ids) + end

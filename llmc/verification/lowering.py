@@ -27,6 +27,8 @@ from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_p
 _WHOLE_MODEL_FACTOR = 2
 _NOISE_FACTOR = 2
 _FLEXIBLE_ROWS = 32
+# What rounding keys and values alone may cost a stage.
+_CACHE_TOLERANCE: dict[str | None, float] = {"fp16": 0.01, "int8": 0.1}
 _LATE_TOKENS, _LATE_TOKENS_WHEN_SLOW = 8, 4
 
 
@@ -60,12 +62,13 @@ class LoweringCheck:
     def __init__(self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits) -> None:
         self._item, self._engine, self._reference = item, engine, reference
         self._checking = item.target.checking()
+        self._tolerance = max(self._checking.tolerance, _CACHE_TOLERANCE.get(item.target.options.cache_precision, 0))
         self._windows = probe_windows(item.target)
         self._ids = ids[: self._windows[-1].end]
         self._loss = Loss(self._ids[None])
         self._phases = phases(self._windows)
         self._late, skipped = late_windows(item.target)
-        self._skip = Skip(len(self._ids), skipped, leaves_gap=engine.target.cache_form == "in_place")
+        self._skip = Skip(len(self._ids), skipped, leaves_gap=_writes_at_positions(engine))
         self._last_position = [*self._windows, *self._late][-1].end + skipped - 1
 
     def run(self, flexible: bool, advance: Advance) -> dict[str, Any]:
@@ -142,7 +145,7 @@ class LoweringCheck:
             parts[f"{self._windows[-1].shape}, late positions up to {self._last_position}"] = values[self._skip.at :]
             return {phase: rms(part) for phase, part in parts.items() if len(part)}
 
-        found, tolerance = by_phase(errors), factor * self._checking.tolerance
+        found, tolerance = by_phase(errors), factor * self._tolerance
         error = max(found.values())
         # Rounding activations costs some models ten times what it costs others, and that is no fault of the lowering.
         if tolerance < error < math.inf and self._checking.int8_block:
@@ -160,6 +163,11 @@ class LoweringCheck:
                 "another precision or target may avoid it. --no-verify keeps the bundle for study."
             )
         return {"error": error, "tolerance": tolerance}
+
+
+def _writes_at_positions(engine: Engine) -> bool:
+    has_slots = any(stage.interface.find("slot") for stage in engine.target.stages)
+    return engine.target.cache_form == "in_place" and not has_slots
 
 
 def _describe(stage: Stage) -> str:

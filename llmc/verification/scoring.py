@@ -67,7 +67,8 @@ def score_stages(
 
 def score_whole(engine: Engine, ids: Tensor, reference: Logits, loss: Loss, advance: Advance) -> None:
     length = ids.shape[1]
-    steps = [(start, min(start + _WHOLE_STEP, length)) for start in range(0, length, _WHOLE_STEP)]
+    step = min(_WHOLE_STEP, engine.manifest.flexible_step)
+    steps = [(start, min(start + step, length)) for start in range(0, length, step)]
     for rows, actual in run_whole(engine, list(ids), steps, _WHOLE_STEP):
         compare(reference, rows, 0, actual, loss)
         advance(len(actual) / ids.numel())

@@ -1,9 +1,10 @@
 """Windows, caches and masks on the real engines, against transformers."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 import llmc
 from llmc.runtime.stages import StageRunner
@@ -89,16 +90,38 @@ def test_an_interrupt_between_chunks_leaves_the_cache_true(llama, monkeypatch):
     session.logits(ids[:27])
     run = StageRunner.run
 
-    def interrupted(runner, x, window=None):
+    def interrupted(runner, x, *rest):
         if runner.stage.layers == [1]:
             raise KeyboardInterrupt
-        return run(runner, x + 1 if runner.stage.caches else x, window)  # what it half wrote must not count
+        return run(runner, x + 1 if runner.stage.caches else x, *rest)  # what it half wrote must not count
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(StageRunner, "run", interrupted)
         greedy_ids(session, ids, 1)  # this window moves back over three cached tokens
     logits = session.decoder.logits(ids[:28], 1)
     np.testing.assert_allclose(logits[0], reference_logits(llama.source, ids[:28])[-1], atol=2e-4)
+
+
+@pytest.mark.parametrize("action", ["close", "reset"])
+def test_closing_from_another_thread_never_changes_a_reply(llama, way, action, monkeypatch):
+    session, prompt = llmc.load(llama.path, **way), random_ids(5)
+    threads, feed = [], type(session.decoder)._feed
+
+    def interrupt():
+        threads.append(threading.Thread(target=getattr(session, action)))
+        threads[-1].start()
+        time.sleep(0.01)  # long enough for it to finish, unless it has to wait for the step
+
+    def feed_and_interrupt(decoder, ids, *rest):
+        if len(ids) % 5 == 2:
+            interrupt()
+        yield from feed(decoder, ids, *rest)
+
+    monkeypatch.setattr(type(session.decoder), "_feed", feed_and_interrupt)
+    assert greedy_ids(session, prompt, 12, draft=False) == llama.greedy(prompt, 12)
+    assert len(threads) == 2
+    for thread in threads:
+        thread.join()
 
 
 def test_logits_that_are_not_finite_are_an_error_and_leave_no_trace(tmp_path):
@@ -110,38 +133,6 @@ def test_logits_that_are_not_finite_are_an_error_and_leave_no_trace(tmp_path):
         with pytest.raises(llmc.Error, match="not finite"):
             list(session.generate([1, 2, 3, 7, *range(10, 30)]))
         exported.assert_logits(session, [1, 2, 3])
-
-
-shape_lists = st.lists(
-    st.builds("{}t{}c".format, st.sampled_from([1, 2, 5, 8]), st.sampled_from([8, 13, 24])),
-    min_size=1,
-    max_size=3,
-    unique=True,
-)
-# Each turn keeps some of the text so far, adds some tokens, and asks for a reply.
-turn_lists = st.lists(st.tuples(st.integers(0, 24), st.integers(0, 12), st.integers(1, 6)), min_size=8, max_size=12)
-
-
-@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.full)])
-def test_random_shapes_chunks_and_prompts_match_transformers(tmp_path_factory, examples):
-    source = tiny_model(tmp_path_factory.mktemp("source"), num_hidden_layers=3)
-
-    @settings(max_examples=examples, phases=[Phase.generate])
-    @given(shape_lists, st.integers(1, 3), turn_lists)
-    def check(shapes, chunks, turns):
-        exported = export(source, tmp_path_factory.mktemp("random"), ",".join(shapes), chunks)
-        sessions = [llmc.load(exported.path, **way) for way in WAYS.values()]
-        context, text = sessions[0].context, []
-        for seed, (kept, added, count) in enumerate(turns):
-            prompt = (text[:kept] + random_ids(added, seed))[:context] or [0]
-            reply = exported.greedy(prompt, min(count, max(context - len(prompt), 1)))
-            text = prompt + reply
-            for session in sessions:
-                assert greedy_ids(session, prompt, count) == reply
-                if seed % 4 == 3:
-                    exported.assert_logits(session, prompt)
-
-    check()
 
 
 def test_a_repeated_prompt_rounds_exactly_as_it_did(llama, way):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.bundle import Bundle
 from llmc.runtime.engines import open_engine
 from llmc.runtime.engines.base import Port
-from llmc.runtime.kv_cache import aligned_zeros
 from llmc.runtime.stages import StageRunner
 from llmc.runtime.windows import plan_windows
 from tests.support.models import reference_logits

@@ -70,6 +70,18 @@ ATTENTION_VARIANTS = {
     },
 }
 
+# Its last two layers read the keys and values of the first two.
+SHARED_CACHE = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 320,
+    "hidden_size_per_layer_input": 16,
+}
+
 
 def family_model(folder, name, **config) -> Path:
     """Saves a tiny model of one of FAMILIES or ATTENTION_VARIANTS. `config` overrides the family's."""

@@ -69,7 +69,7 @@ class _HalfGraph:
                     tensor = openvino.Tensor(np.array(tensor.data.astype(np.float16), np.float32))
                 values[op.get_instance_id(), index] = tensor
         return {
-            name.removesuffix("_out"): values[port.get_node().get_instance_id(), 0].data.copy()
+            name: values[port.get_node().get_instance_id(), 0].data.copy()
             for port in self._model.outputs
             for name in port.names
         }

@@ -1,5 +1,6 @@
 """Checks what no single node can. A node checks its own signature and shape when it is made."""
 
+from llmc.compiler.ir.aliases import state_identities
 from llmc.compiler.ir.graph import Graph
 from llmc.compiler.ir.node import GraphError, Node
 from llmc.compiler.ir.printer import format_node
@@ -26,15 +27,22 @@ def verify_program(program: Program) -> None:
         _check_further_values(stage, named)
         if stage.role != "head":
             flowing = graph.output.shape
-    slots = [node.attrs["slot"] for node in program.find() if node.states and node.attrs.get("slot") is not None]
-    if len(slots) != len(set(slots)):
-        raise GraphError("two nodes share a cache slot")
     switches = {node.attrs.get("switch", 0) for node in program.find() if node.traits.position_tables}
     if len(switches) > 1:
         raise GraphError(
             f"position tables switch at different lengths, {sorted(switches)}. Give every position and rope node the "
             "`switch` that `position_switch(program)` returns, and rows for both sides of it"
         )
+    _check_slots(program)
+
+
+def _check_slots(program: Program) -> None:
+    keepers = [node for node in program.find() if node.states and node.attrs.get("slot") is not None]
+    slots = {node.attrs["slot"] for node in keepers}
+    if len(slots) < len(keepers):
+        identities = state_identities(stage.graph for stage in program.stages)
+        if len({(node.attrs["slot"], identities[node]) for node in keepers}) > len(slots):
+            raise GraphError("two nodes share a cache slot, and their keys, values or windows differ")
 
 
 def _check_further_values(stage: Stage, named: dict[str, Node]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.interpreter import Batch
-from llmc.compiler.ir import Graph, Node, Program
+from llmc.compiler.ir import Node, Program
+from llmc.compiler.ir.aliases import value_identities
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.weights import ArrayWeight
 from llmc.passes.activations.measuring import Meter, measure
@@ -28,7 +29,7 @@ class BalanceCache(Pass):
     attention(q, k, v)  ->  attention(q * s, (k - c) / s, (v - m) / t) * t + m
 
     Moving every key by `c` moves all of a query's scores alike, which softmax ignores; the weights sum to one, which
-    brings `m` through. Keys are not centred under a soft cap. `positions` is the largest cache.
+    brings `m` through. A soft cap breaks the first of these, and a sink both. `positions` is the largest cache.
     """
 
     positions: int
@@ -36,13 +37,23 @@ class BalanceCache(Pass):
 
     def run(self, program: Program, context: Context) -> Program:
         graph = program.graph
-        meter = _ChannelMeter(graph, horizon(self.positions))
+        # Layers that share keys and values get the same factors, so that they can still share one cache.
+        identities, first_with = value_identities([graph]), dict[Hashable, Node]()
+        origins = {
+            item: first_with.setdefault(identities[item], item)
+            for node in graph.find("attention")
+            for item in node.inputs[1:]
+        }
+        meter = _ChannelMeter(set(origins.values()), horizon(self.positions))
         figures = {} if context.planning else measure(graph, context, self.tokens, meter)
 
         def extents(node: Node) -> Tensor:
-            if context.planning or _turns_unseen(node):
-                return torch.stack([-torch.ones(node.shape), torch.ones(node.shape)])
-            return torch.tensor(figures[node])
+            bounds = torch.stack([-torch.ones(node.shape), torch.ones(node.shape)])
+            if context.planning:
+                return bounds
+            seen = torch.tensor(figures[origins[node]])
+            # A rotation that was not followed can put the length of any pair into either of its channels.
+            return bounds * math.sqrt(2) * seen.abs().max() if _turns_unseen(origins[node]) else seen
 
         def balance(original: Node, node: Node) -> Node | None:
             return _balanced(node, *map(extents, original.inputs[1:])) if node.op == "attention" else None
@@ -52,8 +63,10 @@ class BalanceCache(Pass):
 
 def _balanced(node: Node, key_extents: Tensor, value_extents: Tensor) -> Node:
     query, key, value = node.inputs
-    key_centre, key_spread = _centre_and_spread(key_extents, centred=not node.attrs["softcap"])
-    value_centre, value_spread = _centre_and_spread(value_extents, centred=True)
+    centres_values = "sinks" not in node.weights
+    centres_keys = centres_values and not node.attrs["softcap"]
+    key_centre, key_spread = _centre_and_spread(key_extents, centres_keys)
+    value_centre, value_spread = _centre_and_spread(value_extents, centres_values)
 
     def apply(op: str, x: Node, channels: Tensor) -> Node:
         per_head = ArrayWeight(channels.repeat_interleave(x.shape[0] // len(channels), 0), "balance")
@@ -61,10 +74,11 @@ def _balanced(node: Node, key_extents: Tensor, value_extents: Tensor) -> Node:
 
     inputs = (
         apply("mul", query, key_spread * node.attrs["scale"]),
-        apply("mul", key if node.attrs["softcap"] else apply("sub", key, key_centre), 1 / key_spread),
-        apply("mul", apply("sub", value, value_centre), 1 / value_spread),
+        apply("mul", apply("sub", key, key_centre) if centres_keys else key, 1 / key_spread),
+        apply("mul", apply("sub", value, value_centre) if centres_values else value, 1 / value_spread),
     )
-    return apply("add", apply("mul", node.replace(inputs=inputs).with_attrs(scale=1.0), value_spread), value_centre)
+    mixed = apply("mul", node.replace(inputs=inputs).with_attrs(scale=1.0), value_spread)
+    return apply("add", mixed, value_centre) if centres_values else mixed
 
 
 def _centre_and_spread(extents: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
@@ -90,10 +104,10 @@ def _turns_unseen(node: Node) -> bool:
 class _ChannelMeter(Meter):
     title = "Measuring keys and values"
 
-    def __init__(self, graph: Graph, horizon: int) -> None:
+    def __init__(self, cached: set[Node], horizon: int) -> None:
         self.settings = self._horizon = horizon
         self._watched: dict[Node, list[Node]] = {}  # the value to look at -> the keys or values that it becomes
-        for node in {item for attention in graph.find("attention") for item in attention.inputs[1:]}:
+        for node in cached:
             self._watched.setdefault(node.inputs[0] if node.op == "rope" else node, []).append(node)
         self._extents: dict[Node, Tensor] = {}
 

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
+from llmc.bundle.ports import Interface
+from llmc.runtime.arrays import Port
+from llmc.runtime.state.base import Resumable
 
-
-@dataclass(frozen=True)
-class Port:
-    shape: tuple[int, ...]
-    dtype: np.dtype
+__all__ = ["Engine", "FlexibleModel", "LoadedGraph", "Port"]
 
 
 class LoadedGraph(Protocol):
-    """One static graph, for N tokens and a cache of M. It declares the inputs it needs, out of these:
+    """One static graph, for N tokens and a cache of M. Its stage's `interface` gives each port's role.
+
+    `inputs` lists those of the declared inputs that the graph takes, with their shapes and types. docs/bundle.md
+    describes the roles. Unless a target declares other ports, they are these:
 
     ids          int [N]
     hidden       float [N, width], from the stage before
@@ -36,11 +37,14 @@ class LoadedGraph(Protocol):
     inputs: Mapping[str, Port]
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """The outputs stay valid until this graph's next run."""
+        """Returns the outputs by name. They stay valid until this graph's next run."""
 
 
 class FlexibleModel(Protocol):
-    """The whole model with a free token count. It owns its cache."""
+    """The whole model with a dynamic token count. It owns its state, and only `run` is required of it."""
+
+    states: Mapping[str, Resumable]  # for saving a session, and for going back where a state forgets
+    position_offset: int  # set before each step if the manifest has a `position_switch`
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         """Feeds `ids` from position `start`, forgetting any later tokens. Returns the last `keep` rows of logits."""
@@ -61,6 +65,12 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, graph: GraphFile, device: str) -> LoadedGraph: ...
+
+    def interface_of(self, graph: GraphFile) -> Interface:
+        """The declared ports and states of the stage that a graph belongs to."""
+        place = graph.file, graph.method
+        stages = self.target.stages
+        return next(stage.interface for stage in stages if place in ((item.file, item.method) for item in stage.graphs))
 
     def load_flexible(self) -> FlexibleModel:
         """Loads `target.flexible` on the CPU."""

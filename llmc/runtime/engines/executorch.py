@@ -22,7 +22,14 @@ torch: Any = import_module("torch")
 bindings: Any = import_module("executorch.extension.pybindings._portable_lib")
 import_module("executorch.kernels.quantized")
 
-_DTYPES = {2: np.int16, 4: np.int64, 6: np.float32}  # by ExecuTorch's ScalarType
+_DTYPES = {
+    1: np.int8,
+    2: np.int16,
+    3: np.int32,
+    4: np.int64,
+    5: np.float16,
+    6: np.float32,
+}
 _STANDARD_ERROR = 2
 _loaded: WeakSet[_Method] = WeakSet()
 
@@ -42,7 +49,9 @@ class ExecuTorchEngine(Engine):
         entry = self.target.settings["files"][graph.file]
         data = str(self.folder / entry["data"]) if "data" in entry else None
         module = bindings._load_for_executorch(str(self.folder / graph.file), data)
-        method = _Method(module, graph.method, entry["inputs"], entry["outputs"])
+        interface = self.interface_of(graph)
+        inputs, outputs = ([port.name for port in ports] for ports in (interface.inputs, interface.outputs))
+        method = _Method(module, graph.method, inputs, outputs)
         _loaded.add(method)
         return method
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime. The cache is bound as both input and output, so a step updates it in place."""
+"""ONNX Runtime. The KV cache is bound as both input and output, so a step updates it in place."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from llmc.bundle.manifest import GraphFile
+from llmc.bundle.ports import Interface
+from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
 from llmc.runtime.engines.ort_support import bind_input, bind_output, onnxruntime, ports, session_options
-from llmc.runtime.kv_cache import aligned_zeros
+from llmc.runtime.state.base import Resumable
+from llmc.runtime.state.buffers import AppendBuffer, Buffer, make_buffer
 
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "DmlExecutionProvider", "WebGpuExecutionProvider")
 
@@ -28,13 +31,13 @@ class OnnxEngine(Engine):
         # Sessions take turns, and an idle one's spinning threads would slow the next two to three times.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         providers = [*(_gpu_providers()[:1] if device == "gpu" else []), "CPUExecutionProvider"]
-        return _StaticGraph(open_session(self.folder / graph.file, options, providers))
+        return _StaticGraph(open_session(self.folder / graph.file, options, providers), self.interface_of(graph))
 
     def load_flexible(self) -> FlexibleModel:
         session = open_session(
             self.folder / self.target.flexible, session_options(self.threads), ["CPUExecutionProvider"]
         )
-        return _FlexibleModel(session, self.manifest.context)
+        return _FlexibleModel(session, self.target.interface, self.manifest.context)
 
 
 def _gpu_providers() -> list[str]:
@@ -49,16 +52,18 @@ def open_session(path: Path, options: Any, providers: list[str]) -> Any:
 
 
 class _StaticGraph:
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Any, interface: Interface) -> None:
         self.inputs: Mapping[str, Port] = ports(session.get_inputs())
         self._session = session
         self._binding = session.io_binding()
         self._bound: dict[str, np.ndarray] = {}
-        self._outputs = {}
-        for name, port in ports(session.get_outputs()).items():
-            if not name.startswith("present_"):
-                self._outputs[name.removesuffix("_out")] = array = aligned_zeros(port)
-                bind_output(self._binding, name, array)
+        self._twins = {
+            interface.name("state_in", state): interface.find("state_out", state) for state in interface.states
+        }
+        described = ports(session.get_outputs())
+        self._outputs = {port.name: aligned_zeros(described[port.name]) for port in interface.outputs if not port.state}
+        for name, array in self._outputs.items():
+            bind_output(self._binding, name, array)
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         on_cpu = self._session.get_providers()[0] == "CPUExecutionProvider"
@@ -67,36 +72,62 @@ class _StaticGraph:
             if self._bound.get(name) is not array or not on_cpu:
                 self._bound[name] = array
                 bind_input(self._binding, name, array)
-                if name.startswith("past_"):
-                    bind_output(self._binding, name.replace("past_", "present_"), array)
+                for twin in self._twins.get(name, ()):
+                    bind_output(self._binding, twin, array)
         self._session.run_with_iobinding(self._binding)
         return self._outputs
+
+
+class BoundStates(dict[str, Buffer]):
+    """A whole model's states by name, each bound to its input and to the outputs that update it."""
+
+    def __init__(self, session: Any, binding: Any, interface: Interface, context: int) -> None:
+        self._arrays: list[tuple[Buffer, np.ndarray]] = []
+        described = ports(session.get_inputs())
+        for state in interface.states:
+            name = interface.name("state_in", state)
+            _, heads, _, size = described[name].shape
+            buffer = self[state.name] = make_buffer(state, context, in_place=True)
+            array = buffer.array(Port((1, heads, state.slots(context), size), described[name].dtype))
+            self._arrays.append((buffer, array))
+            bind_input(binding, name, array)
+            for twin in interface.find("state_out", state):
+                bind_output(binding, twin, array)
+
+    def prepare(self, start: int, end: int) -> None:
+        for buffer, array in self._arrays:
+            buffer.prepare(array, start, end)
 
 
 class _FlexibleModel:
     """Buffers are allocated once, and bound again only when the token count changes."""
 
-    def __init__(self, session: Any, context: int) -> None:
-        self._session = session
+    def __init__(self, session: Any, interface: Interface, context: int) -> None:
+        self._session, self._interface = session, interface
         self._binding = session.io_binding()
-        self._cache = []
-        for name, port in ports(session.get_inputs(), free=context).items():
-            if name.startswith("past_"):
-                self._cache.append(aligned_zeros(port))
-                bind_input(self._binding, name, self._cache[-1])
-                bind_output(self._binding, name.replace("past_", "present_"), self._cache[-1])
+        self._states = BoundStates(session, self._binding, interface, context)
+        self.states: Mapping[str, Resumable] = self._states
+        self.position_offset = 0
+        self._slots = []
+        for port in interface.inputs:
+            if port.role == "slot" and isinstance(buffer := self._states[port.state], AppendBuffer):
+                self._slots.append((buffer, slot := np.zeros(1, np.int32)))
+                bind_input(self._binding, port.name, slot)
         self._offsets = np.arange(context, dtype=np.int32)
         self._ids, self._positions = np.zeros((2, context), np.int32)
         self._first_kept = np.zeros(1, np.int64)
-        self._logits = np.zeros(ports(session.get_outputs(), free=1)["logits"].shape, np.float32)
+        self._logits = np.zeros(ports(session.get_outputs(), free=1)[interface.main_output].shape, np.float32)
         self._bound = (0, 0)
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         count, rows = len(ids), max(keep, 1)
         if self._bound != (count, rows):
             self._bind(count, rows)
+        self._states.prepare(start, start + count)
+        for buffer, slot in self._slots:
+            slot[0] = buffer.slot(start)
         self._ids[:count] = ids
-        self._positions[:count] = self._offsets[start : start + count]
+        self._positions[:count] = self._offsets[start : start + count] + self.position_offset
         self._session.run_with_iobinding(self._binding)
         return self._logits[rows - keep :]
 
@@ -104,10 +135,15 @@ class _FlexibleModel:
         if len(self._logits) != rows:
             self._logits = np.empty((rows, self._logits.shape[1]), np.float32)
         self._first_kept[0] = count - rows
-        bind_input(self._binding, "ids", self._ids[:count])
-        bind_input(self._binding, "positions", self._positions[:count])
-        bind_input(self._binding, "first_kept", self._first_kept)
-        bind_output(self._binding, "logits", self._logits)
+        arrays: dict[str, np.ndarray] = {
+            "ids": self._ids[:count],
+            "positions": self._positions[:count],
+            "first_kept": self._first_kept,
+        }
+        for port in self._interface.inputs:
+            if port.role in arrays:
+                bind_input(self._binding, port.name, arrays[port.role])
+        bind_output(self._binding, self._interface.main_output, self._logits)
         self._bound = (count, rows)
 
 

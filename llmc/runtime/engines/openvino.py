@@ -51,7 +51,9 @@ class OpenVinoEngine(Engine):
     def load_flexible(self) -> FlexibleModel:
         model = self._read(self.target.flexible)
         paged = self.target.settings["pageable"] and page_attention(model)
-        return (PagedModel if paged else StatefulModel)(self._compile(model, "cpu"), self.manifest.context)
+        return (PagedModel if paged else StatefulModel)(
+            self._compile(model, "cpu"), self.target.interface, self.manifest.context
+        )
 
     @cached_property
     def _core(self) -> Any:
@@ -110,11 +112,7 @@ class _StaticGraph:
         }
         self._request = compiled.create_infer_request()
         self._bound: dict[str, np.ndarray] = {}
-        self._outputs = {
-            name.removesuffix("_out"): self._request.get_tensor(port).data
-            for port in compiled.outputs
-            for name in port.names
-        }
+        self._outputs = {name: self._request.get_tensor(port).data for port in compiled.outputs for name in port.names}
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         for name, array in feed.items():

@@ -5,15 +5,17 @@ That kernel skips the masked half of a prompt's scores, and going back to an ear
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from llmc.runtime.decoders import MAX_DRAFT_STEP
-from llmc.runtime.engines.base import Port
+from llmc.bundle.ports import Interface
+from llmc.runtime.arrays import Port, aligned_zeros
 from llmc.runtime.engines.openvino_import import import_without_telemetry
-from llmc.runtime.kv_cache import aligned_zeros
+from llmc.runtime.state.base import Resumable, check_snapshot
+from llmc.shapes import MAX_DRAFT_STEP
 
 openvino = import_without_telemetry("openvino")
 
@@ -29,28 +31,49 @@ def page_attention(model: Any) -> bool:
     return True
 
 
+class _Blocks(Resumable):
+    """One layer's keys or values: [blocks, heads, tokens of a block, size]."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def snapshot(self, position: int) -> np.ndarray:
+        whole, rest = divmod(position, self.array.shape[2])
+        blocks = self.array[: whole + bool(rest)].copy()
+        blocks[whole:, :, rest:] = 0
+        return blocks
+
+    def restore(self, position: int, snapshot: np.ndarray) -> None:
+        used = self.array[: -(-position // self.array.shape[2])]
+        check_snapshot(snapshot, used.dtype, used.shape)
+        used[:] = snapshot
+
+
 class PagedModel:
     """One sequence, in blocks that lie in order."""
 
-    def __init__(self, compiled: Any, context: int) -> None:
+    def __init__(self, compiled: Any, interface: Interface, context: int) -> None:
         self._request = compiled.create_infer_request()
         self._ports = {port.any_name: port for port in compiled.inputs}
         self._rounds_activations = compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") > 0
-        self._cache = []
+        self._interface = interface
+        self.position_offset = 0
+        blocks = {}
         for name, port in self._ports.items():
-            if name.startswith(("key_cache", "value_cache")):
+            if len(port.partial_shape) == 4:  # the rewrite adds the caches, and no other input has four axes
                 heads, self._block, size = (length.get_length() for length in list(port.partial_shape)[1:])
                 shape = (-(-context // self._block), heads, self._block, size)
-                self._cache.append(aligned_zeros(Port(shape, port.element_type.to_dtype())))
+                blocks[name] = _Blocks(aligned_zeros(Port(shape, port.element_type.to_dtype())))
                 self._request.set_tensor(
-                    port, openvino.Tensor(self._cache[-1], openvino.Shape(shape), port.element_type)
+                    port, openvino.Tensor(blocks[name].array, openvino.Shape(shape), port.element_type)
                 )
+        self.states: Mapping[str, Resumable] = blocks
         self._inputs: dict[str, np.ndarray] = {}
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         count, end = len(ids), start + len(ids)
-        self._input("input_ids", count)[:] = ids
-        self._input("position_ids", count)[:] = range(start, end)
+        self._input(self._interface.name("ids"), count)[:] = ids
+        self._input(self._interface.name("positions"), count)[:] = np.arange(start, end) + self.position_offset
         self._input("max_context_len")[...] = end
         if self._rounds_activations and keep == count <= MAX_DRAFT_STEP:
             # Rounding to 8 bits turns a difference in the last digit into another token. So that a draft is checked
@@ -59,8 +82,8 @@ class PagedModel:
             self._describe([*((position, 1) for position in range(start, end)), (0, 0)])
         else:
             self._describe([(start, count)])
-        if "first_kept" in self._ports:
-            self._input("first_kept", 1)[0] = count - keep
+        for name in self._interface.find("first_kept"):
+            self._input(name, 1)[0] = count - keep
         logits = self._request.infer(share_outputs=True)[0]
         return logits.reshape(-1, logits.shape[-1])[-keep:]
 

@@ -1,57 +1,111 @@
-"""Drives a whole OpenVINO model that keeps its cache as state."""
+"""Drives a whole OpenVINO model that keeps its KV cache in variables, which every step appends to."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from llmc.bundle.ports import Interface
+from llmc.bundle.state import State
 from llmc.runtime.engines.openvino_import import import_without_telemetry
+from llmc.runtime.state.base import Resumable, check_snapshot
 
 openvino = import_without_telemetry("openvino")
 
-# Cutting a state copies all of it, so forgotten tokens are only masked until there are this many.
+# Cutting a variable copies all of it, so forgotten tokens are only masked until there are this many.
 MAX_MASKED_SLOTS = 96
 
 
 class StatefulModel:
-    def __init__(self, compiled: Any, context: int) -> None:
-        self._request = compiled.create_infer_request()
-        self._cuts_rows = any("first_kept" in port.names for port in compiled.inputs)
-        self._positions = np.arange(context, dtype=np.int64)
-        self._slot_of = np.zeros(context, np.int64)  # position -> its place in the state
-        self._live = np.zeros(context + MAX_MASKED_SLOTS, np.int64)  # slot -> whether it is still in the sequence
-        self._length = self._slots = 0
-        self._first_kept = np.zeros(1, np.int64)
-        self._bind("beam_idx", np.zeros(1, np.int32), copy=True)
-        if self._cuts_rows:
-            self._bind("first_kept", self._first_kept)
+    def __init__(self, compiled: Any, interface: Interface, context: int) -> None:
+        self._request, self._interface = compiled.create_infer_request(), interface
+        self.position_offset = 0
+        variables = {variable.name: variable for variable in self._request.query_state()}
+        # A ring has a mask of its own. Every other variable goes with OpenVINO's usual one.
+        self._groups: dict[str, _Slots] = {}
+        for state in interface.states:
+            if state.kind == "ring":
+                group = self._groups.setdefault(interface.name("mask", state), _Slots(state))
+                group.variables.append(variables.pop(interface.name("state_in", state)))
+        self._groups["attention_mask"] = _Slots(None, list(variables.values()))
+        self.states: Mapping[str, Resumable] = {
+            variable.name: _Variable(variable, group) for group in self._groups.values() for variable in group.variables
+        }
+        self._bind("beam_idx", np.zeros(1, np.int32))
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
-        if start < self._length:
-            self._rewind(start)
-        count, first = len(ids), self._slots
-        self._length, self._slots = start + count, first + count
-        self._slot_of[start : self._length] = self._positions[:count] + first
-        self._live[first : self._slots] = 1
-        self._first_kept[0] = count - keep
-        self._bind("input_ids", ids[None], copy=True)
-        self._bind("position_ids", self._positions[None, start : self._length])
-        self._bind("attention_mask", self._live[None, : self._slots])
-        return self._request.infer(share_outputs=True)[0][0, -keep:]
+        count = len(ids)
+        for mask, group in self._groups.items():
+            self._bind(mask, group.advance(start, count)[None])
+        self._bind(self._interface.name("ids"), ids[None])
+        self._bind(self._interface.name("positions"), np.arange(start, start + count)[None] + self.position_offset)
+        for name in self._interface.find("first_kept"):
+            self._bind(name, np.array([count - keep], np.int64))
+        logits = self._request.infer(share_outputs=True)[0][0, -keep:]
+        for group in self._groups.values():
+            group.intact = True
+        return logits
 
-    def _bind(self, name: str, array: np.ndarray, copy: bool = False) -> None:
-        self._request.set_tensor(name, openvino.Tensor(array, shared_memory=not copy))
+    def _bind(self, name: str, array: np.ndarray) -> None:
+        self._request.set_tensor(name, openvino.Tensor(array))
 
-    def _rewind(self, length: int) -> None:
-        if length and self._slots - length <= MAX_MASKED_SLOTS:
-            self._live[self._slot_of[length] : self._slots] = 0
-            return
-        if length:
-            for state in self._request.query_state():
-                state.state = openvino.Tensor(state.state.data.take(self._slot_of[:length], axis=2))
-        else:
-            self._request.reset_state()
-        self._slot_of[:length] = self._positions[:length]
-        self._live[:length] = 1
-        self._slots = length
+
+class _Slots:
+    """Which position each slot holds, in variables that grow together."""
+
+    def __init__(self, ring: State | None, variables: Sequence[Any] = ()) -> None:
+        self.ring = ring
+        self.variables = list(variables)
+        self.positions = np.empty(0, np.int64)  # -1 where the token is forgotten
+        self.first = 0  # the oldest position held
+        self.intact = True  # False from the start of a step to its end
+
+    def before(self, position: int) -> np.ndarray:
+        """The slots of the positions before this one."""
+        return np.flatnonzero((self.positions >= 0) & (self.positions < position))
+
+    def oldest_needed(self, position: int) -> int:
+        return max(position - self.ring.window + 1, 0) if self.ring else 0
+
+    def advance(self, start: int, count: int) -> np.ndarray:
+        """Makes way for a step, and returns its mask: 1 for each slot that is part of the text."""
+        self.intact, kept = False, self.before(start)
+        if self.ring and len(self.positions) + count > self.ring.capacity:
+            self._keep(kept[-(self.ring.capacity - self.ring.spare) :], start)
+        elif not start or len(self.positions) - len(kept) > MAX_MASKED_SLOTS:
+            self._keep(kept, start)
+        earlier = np.where(self.positions < start, self.positions, -1)
+        self.positions = np.concatenate([earlier, np.arange(start, start + count)])
+        return (self.positions >= 0).astype(np.int64)
+
+    def _keep(self, slots: np.ndarray, start: int) -> None:
+        for variable in self.variables:
+            if len(slots):
+                variable.state = openvino.Tensor(variable.state.data.take(slots, axis=2))
+            else:
+                variable.reset()
+        self.positions, self.first = self.positions[slots], start - len(slots)
+
+
+class _Variable(Resumable):
+    def __init__(self, variable: Any, slots: _Slots) -> None:
+        self._variable, self._slots = variable, slots
+        self.keeps_history = slots.ring is None
+
+    def can_resume(self, position: int) -> bool:
+        return self._slots.intact and self._slots.first <= self._slots.oldest_needed(position)
+
+    def snapshot(self, position: int) -> np.ndarray:
+        return self._variable.state.data.take(self._slots.before(position), axis=2)
+
+    def restore(self, position: int, snapshot: np.ndarray) -> None:
+        slots = self._slots
+        length = snapshot.shape[2] if snapshot.ndim == 4 else 0
+        length = min(max(length, position - slots.oldest_needed(position)), position)
+        self._variable.reset()
+        _, heads, _, size = self._variable.state.shape
+        check_snapshot(snapshot, np.dtype(np.float32), (1, heads, length, size))
+        self._variable.state = openvino.Tensor(snapshot)
+        slots.positions, slots.first, slots.intact = np.arange(position - length, position), position - length, True

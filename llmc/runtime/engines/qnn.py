@@ -93,7 +93,7 @@ class _Graph:
     def __init__(self, session: Any) -> None:
         self.inputs: Mapping[str, Port] = ports(session.get_inputs())
         self._session = session
-        self._outputs = [output.name.removesuffix("_out") for output in session.get_outputs()]
+        self._outputs = [output.name for output in session.get_outputs()]
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         return dict(zip(self._outputs, self._session.run(None, dict(feed)), strict=True))

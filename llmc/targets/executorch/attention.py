@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import torch
 
+from llmc.bundle.state import State
 from llmc.compiler.ir import Node
-from llmc.targets.executorch.form import mask_name
 from llmc.targets.executorch.lowering import Lowering
-from llmc.targets.executorch.quantization import HEADROOM, from_int16, peak, to_int16
-from llmc.targets.executorch.values import Value, binary, concat, matmul, narrow, permute, unary, view
+from llmc.targets.executorch.quantization import HEADROOM, from_integers, peak, to_integers
+from llmc.targets.executorch.values import (
+    Value,
+    binary,
+    concat,
+    constant,
+    converted,
+    matmul,
+    narrow,
+    permute,
+    unary,
+    view,
+)
 
 _FLOAT_MASK = 1e30
 _NEGLIGIBLE = 20.0  # a score this far below another has no weight in 16 bits
@@ -16,9 +27,9 @@ _NEGLIGIBLE = 20.0  # a score this far below another has no weight in 16 bits
 
 def attention(lowering: Lowering, node: Node, query: Value, key: Value, value: Value) -> Value:
     """Query heads that share a key head become more rows of one product, so the cache is never repeated."""
-    (tokens, heads, size), cache = query.shape, lowering.shape.cache
-    past_key, key = _cached(lowering, node, "key", node.inputs[1], key)
-    past_value, value = _cached(lowering, node, "value", node.inputs[2], value)
+    (tokens, heads, size), states = query.shape, lowering.interface.states_in(node.attrs["slot"])
+    cache = states[0].slots(lowering.shape.cache)
+    (past_key, key), (past_value, value) = (_cached(lowering, *pair) for pair in zip(states, (key, value), strict=True))
     query = binary("mul", query, node.attrs["scale"])
     if lowering.form.static:
         query = lowering.rounded(query, peak(node.inputs[0]) * abs(node.attrs["scale"]))
@@ -36,32 +47,49 @@ def attention(lowering: Lowering, node: Node, query: Value, key: Value, value: V
     return permute(view(mixed, heads, tokens, -1), 1, 0, 2)
 
 
-def _cached(lowering: Lowering, node: Node, role: str, source: Node, new: Value) -> tuple[Value, Value]:
-    """The cache's part and this step's, as floats [heads, positions, size]. Declares the input and the output."""
-    static, slot, new = lowering.form.static, node.attrs["slot"], permute(new, 1, 0, 2)
-    shape = (new.shape[0], lowering.shape.cache, new.shape[2])
-    past = view(lowering.input(f"past_{role}_{slot}", (1, *shape), torch.int16 if static else torch.float32), *shape)
-    lowering.outputs[f"new_{role}_{slot}"] = view(to_int16(new, peak(source)) if static else new, 1, *new.shape)
-    return from_int16(past, peak(source)) if static else past, new
+def _cached(lowering: Lowering, state: State, new: Value) -> tuple[Value, Value]:
+    """Declares the state's input and output. Returns the cached part and the step's: floats [heads, slots, size]."""
+    shape, dtype, new = state.tensor_shape(lowering.shape.cache), getattr(torch, state.dtype), permute(new, 1, 0, 2)
+    past = view(lowering.input(lowering.interface.name("state_in", state), shape, dtype), *shape[1:])
+    output, stored = lowering.interface.name("state_out", state), view(new, 1, *new.shape)
+    if dtype.is_floating_point:
+        lowering.outputs.setdefault(output, converted(stored, dtype))
+        return converted(past, torch.float32), new
+    lowering.outputs.setdefault(output, to_integers(stored, state.scale, dtype))
+    if dtype == torch.int8:  # rounded like the cached ones, so that a reply does not depend on where the steps end
+        new = from_integers(to_integers(new, state.scale, dtype), state.scale)
+    return from_integers(past, state.scale), new
 
 
 def _weights(lowering: Lowering, node: Node, scores: Value) -> Value:
+    """From scores [key heads, rows, slots + tokens] to their softmax."""
+    state = lowering.interface.states_in(node.attrs["slot"])[0]
     largest, depth = 0.0, _FLOAT_MASK
     if lowering.form.static:
         assert node.range is not None and node.range.scores is not None
         largest = HEADROOM * max(map(abs, node.range.scores))
         depth = 2 * largest + _NEGLIGIBLE
-    by_head = lowering.rounded(view(scores, node.shape[0], lowering.shape.tokens, -1), largest)
+    heads, tokens, span = node.shape[0], lowering.shape.tokens, scores.shape[2]
+    by_head = lowering.rounded(view(scores, heads, tokens, span), largest)
     if cap := node.attrs["softcap"]:
         by_head = binary("mul", unary("tanh", binary("mul", by_head, 1 / cap)), cap)
-    masked = binary("add", by_head, lowering.once(_mask_bias, lowering, node.attrs["window"], depth))
+    if "slopes" in node.weights:
+        distances = lowering.input(lowering.interface.name("distances", state), (tokens, span))
+        slopes = view(lowering.constants.floats(node.weights["slopes"]), heads, 1, 1)
+        by_head = binary("sub", by_head, binary("mul", view(distances, 1, tokens, span), slopes))
+    masked = binary(
+        "add", by_head, lowering.once(_mask_bias, lowering, lowering.interface.name("mask", state), span, depth)
+    )
+    if "sinks" in node.weights:
+        sinks = node.weights["sinks"].read()
+        masked = concat([masked, constant(sinks.view(heads, 1, 1).expand(heads, tokens, 1))], 2)
+        largest = max(largest, float(sinks.max()))
     # Hidden scores may clip, as long as they stay well below every visible one.
     weights = unary("_softmax", lowering.rounded(masked, largest + _NEGLIGIBLE), -1, False)
-    return view(lowering.rounded(weights, 1.0), *scores.shape)
+    return view(narrow(lowering.rounded(weights, 1.0), 2, 0, span), *scores.shape)
 
 
-def _mask_bias(lowering: Lowering, window: int, depth: float) -> Value:
+def _mask_bias(lowering: Lowering, name: str, span: int, depth: float) -> Value:
     """0 where a token may look, and -depth elsewhere."""
-    shape = lowering.shape
-    mask = lowering.input(mask_name(window), (shape.tokens, shape.cache + shape.tokens))
+    mask = lowering.input(name, (lowering.shape.tokens, span))
     return binary("mul", binary("sub", view(mask, 1, *mask.shape), 1.0), depth)

@@ -9,6 +9,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Stage
 from llmc.compiler.weights import Weight
 from llmc.targets.base import graph_name
@@ -22,13 +23,16 @@ from llmc.targets.executorch.programs import exported_program
 from llmc.targets.executorch.values import Method, reachable
 
 
-def write_stage(stage: Stage, form: Form, tied: Sequence[Weight], delegate: Delegate | None, folder: Path) -> None:
+def write_stage(
+    stage: Stage, interface: Interface, form: Form, tied: Sequence[Weight], delegate: Delegate | None, folder: Path
+) -> None:
     """The embedding writes the `tied` parts of its table to a file of their own, and the head refers to them there."""
     if stage.role == "embedding":
         form, delegate = Form("portable", "float"), None
     constants = Constants(tied)
     methods = {
-        graph_name(stage, shape.tokens, shape.cache): lower(stage, shape, form, constants) for shape in stage.shapes
+        graph_name(stage, shape.tokens, shape.cache): lower(stage, shape, interface, form, constants)
+        for shape in stage.shapes
     }
     program = partitioned(methods, delegate, stage.name, _config()) if delegate else _emitted(methods, form)
     with (folder / file_name(stage)).open("wb") as file:

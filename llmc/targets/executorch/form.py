@@ -1,4 +1,4 @@
-"""What a stage is lowered for, and the names of its file, inputs and outputs."""
+"""What a stage is lowered for, and the name of its file."""
 
 from __future__ import annotations
 
@@ -30,27 +30,3 @@ class Form:
 
 def file_name(stage: Stage) -> str:
     return f"{stage.name}.pte"
-
-
-def mask_name(window: int) -> str:
-    return f"mask_{window}" if window else "mask"
-
-
-def input_names(stage: Stage) -> list[str]:
-    graph = stage.graph
-    windows = sorted({node.attrs["window"] for node in graph.find("attention")})
-    return [
-        "hidden" if graph.input.shape else "ids",
-        *(["positions"] if any(node.op in ("rope", "position") for node in graph) else []),
-        *map(mask_name, windows),
-        *_cache_names(stage, "past"),
-    ]
-
-
-def output_names(stage: Stage) -> list[str]:
-    return ["logits" if stage.role == "head" else "hidden", *_cache_names(stage, "new")]
-
-
-def _cache_names(stage: Stage, prefix: str) -> list[str]:
-    slots = [node.attrs["slot"] for node in stage.graph.find("attention")]
-    return [f"{prefix}_{role}_{slot}" for slot in slots for role in ("key", "value")]

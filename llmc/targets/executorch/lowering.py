@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import Weight
 from llmc.shapes import Shape
 from llmc.targets.executorch import values
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.form import Form
-from llmc.targets.executorch.quantization import from_int16, peak, to_int16
+from llmc.targets.executorch.quantization import from_integers, int16_scale, peak, to_integers
 from llmc.targets.executorch.values import Dims, Value, view
 
 Result = TypeVar("Result")
@@ -25,6 +26,7 @@ class Lowering:
     """One method in the making."""
 
     shape: Shape
+    interface: Interface
     form: Form
     constants: Constants
     inputs: dict[str, Value] = field(default_factory=dict)
@@ -41,13 +43,14 @@ class Lowering:
         return self._made[make, args]
 
     def at_positions(self, table: Weight) -> Value:
-        positions = self.input("positions", (self.shape.tokens,), torch.int64)
+        positions = self.input(self.interface.name("positions"), (self.shape.tokens,), torch.int64)
         rows = values.gather(view(self.constants.floats(table), table.rows, -1), positions)
         return view(rows, self.shape.tokens, *table.shape[1:])
 
     def rounded(self, x: Value, largest: float) -> Value:
         """`x` on a 16-bit grid that ends at `largest`, if activations are static."""
-        return from_int16(to_int16(x, largest), largest) if self.form.static else x
+        scale = int16_scale(largest)
+        return from_integers(to_integers(x, scale, torch.int16), scale) if self.form.static else x
 
     def rounded_as(self, node: Node, x: Value) -> Value:
         return self.rounded(x, peak(node)) if self.form.static else x

@@ -79,4 +79,4 @@ def _look_up(constants: Constants, table: Weight, rows: Value) -> Value:
 
 
 def _widened(x: Value) -> Value:
-    return x if x.dtype == torch.float32 else Value(values.CAST, x.shape, args=(x,))
+    return values.converted(x, torch.float32)

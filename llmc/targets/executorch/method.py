@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Node, Stage
 from llmc.shapes import Shape
 from llmc.targets.executorch.constants import Constants
-from llmc.targets.executorch.form import Form, input_names, output_names
+from llmc.targets.executorch.form import Form
 from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.rules import RULES
 from llmc.targets.executorch.values import Method, Value
@@ -15,8 +16,8 @@ from llmc.targets.executorch.values import Method, Value
 _NOT_ROUNDED = ("constant", "reshape", "transpose", "slice")
 
 
-def lower(stage: Stage, shape: Shape, form: Form, constants: Constants) -> Method:
-    lowering = Lowering(shape, form, constants)
+def lower(stage: Stage, shape: Shape, interface: Interface, form: Form, constants: Constants) -> Method:
+    lowering = Lowering(shape, interface, form, constants)
     lowered: dict[Node, Value] = {}
     for node in stage.graph:
         rule = _input if node.op == "input" else RULES[node.op]
@@ -24,12 +25,12 @@ def lower(stage: Stage, shape: Shape, form: Form, constants: Constants) -> Metho
         lowered[node] = (
             lowering.rounded_as(node, value) if node.dtype == "float" and node.op not in _NOT_ROUNDED else value
         )
-    caches = output_names(stage)[1:]
-    outputs = [lowered[stage.graph.output], *(lowering.outputs[name] for name in caches)]
-    return Method([lowering.inputs[name] for name in input_names(stage)], outputs)
+    lowering.outputs[interface.main_output] = lowered[stage.graph.output]
+    inputs = [lowering.inputs[port.name] for port in interface.inputs]
+    return Method(inputs, [lowering.outputs[port.name] for port in interface.outputs])
 
 
 def _input(lowering: Lowering, node: Node) -> Value:
     if node.shape:
-        return lowering.input("hidden", (lowering.shape.tokens, *node.shape))
-    return lowering.input("ids", (lowering.shape.tokens,), torch.int64)
+        return lowering.input(lowering.interface.main_input, (lowering.shape.tokens, *node.shape))
+    return lowering.input(lowering.interface.main_input, (lowering.shape.tokens,), torch.int64)

@@ -10,7 +10,8 @@ from llmc.targets.executorch.values import Value
 # Text beyond the calibration's can reach further, and clipping costs far more than one bit in sixteen.
 HEADROOM = 2.0
 CHOOSE_SCALES = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
-_INT16 = (0, -32768, 32767, torch.int16)
+QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
+DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 _SMALLEST_PEAK = 1e-12
 
 
@@ -20,16 +21,20 @@ def peak(node: Node) -> float:
     return HEADROOM * max(-node.range.low, node.range.high)
 
 
-def to_int16(x: Value, largest: float) -> Value:
-    return Value("quantized_decomposed.quantize_per_tensor.default", x.shape, torch.int16, (x, *_grid(largest)))
+def int16_scale(largest: float) -> float:
+    return max(largest, _SMALLEST_PEAK) / 32767
 
 
-def from_int16(x: Value, largest: float) -> Value:
-    return Value("quantized_decomposed.dequantize_per_tensor.default", x.shape, args=(x, *_grid(largest)))
+def to_integers(x: Value, scale: float, dtype: torch.dtype) -> Value:
+    return Value(QUANTIZE, x.shape, dtype, (x, *_grid(scale, dtype)))
 
 
-def _grid(largest: float) -> tuple[object, ...]:
-    return max(largest, _SMALLEST_PEAK) / 32767, *_INT16
+def from_integers(x: Value, scale: float) -> Value:
+    return Value(DEQUANTIZE, x.shape, args=(x, *_grid(scale, x.dtype)))
+
+
+def _grid(scale: float, dtype: torch.dtype) -> tuple[object, ...]:
+    return scale, 0, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
 
 
 def through_int8(x: Value) -> Value:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from llmc.bundle.manifest import GraphFile, TargetEntry
+from llmc.bundle.ports import Interface
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
@@ -20,14 +21,17 @@ from llmc.passes.activations import ObserveRanges, ShrinkFirstToken
 from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
-from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name, input_names, output_names
+from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name
+from llmc.targets.executorch.quantization import int16_scale, peak
 from llmc.targets.executorch.rules import RULES
+from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, stage_interfaces
 from llmc.units import GIB
 
 
 class ExecuTorchTarget(Target):
     name = "executorch"
     packages = ("executorch",)
+    cache_precisions = ("fp32", "fp16", "int8")
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
@@ -46,7 +50,7 @@ class ExecuTorchTarget(Target):
         precision = self.options.precision
         weights = f"int{precision.weight_bits} weights"
         arithmetic = {
-            "static int16": f"{weights}; activations and the cache are rounded to calibrated int16 grids between ops",
+            "static int16": f"{weights}; activations are rounded to calibrated int16 grids between ops",
             "dynamic int8": f"{weights}; matrix products take int8, scaled on the fly per token; the rest is float32",
             "float": "float16 weights, widened to float32" if precision == Precision.FP16 else "float32",
         }
@@ -66,6 +70,7 @@ class ExecuTorchTarget(Target):
             bfloat16_scales=dynamic,
             short_groups=False,
             static_activations=self.form.static,
+            features=ATTENTION_FEATURES,
             max_file_bytes=2 * GIB,
         )
 
@@ -74,13 +79,19 @@ class ExecuTorchTarget(Target):
             return "XNNPACK takes integer weights only with 8-bit activations, as in A8W8"
         return None
 
+    def state_layout(self) -> StateLayout:
+        if self.form.static and not self.options.cache_precision:
+            return StateLayout("int16", rings=True, shared=True, grid=_int16_grid)
+        return StateLayout(CACHE_TYPES[self.options.cache_precision or "fp32"], rings=True, shared=True)
+
     def passes(self) -> list[Pass]:
         positions = max(shape.cache for shape in self.options.shapes)
-        static = [ShrinkFirstToken(positions), ObserveRanges()] if self.form.static else []
-        return [*static, *super().passes()]
+        if self.form.static:
+            return [ShrinkFirstToken(positions), *self.cache_passes(), ObserveRanges(), *super().passes()]
+        return [*self.cache_passes(), *super().passes()]
 
     def build(self, program: Program) -> Build:
-        tied = self._tied_parts(program)
+        tied, interfaces = self._tied_parts(program), stage_interfaces(program, self.state_layout())
         entries, files = [], {}
         for stage in program.stages:
             file = self.path(file_name(stage))
@@ -88,13 +99,14 @@ class ExecuTorchTarget(Target):
                 GraphFile(shape.tokens, shape.cache, file, graph_name(stage, shape.tokens, shape.cache))
                 for shape in stage.shapes
             ]
-            entries.append(stage_entry(stage, graphs))
-            data = {"data": self.path(TIED_FILE)} if tied and stage.role != "chunk" else {}
-            files[file] = {"inputs": input_names(stage), "outputs": output_names(stage), **data}
+            entries.append(stage_entry(stage, graphs, interfaces[stage.name]))
+            ports = {"inputs": interfaces[stage.name].inputs, "outputs": interfaces[stage.name].outputs}
+            names = {side: [port.name for port in listed] for side, listed in ports.items()}
+            files[file] = names | ({"data": self.path(TIED_FILE)} if tied and stage.role != "chunk" else {})
         # Starting a worker takes longer than lowering a slice of the head, so those share one.
         ends = [stage for stage in program.stages if stage.role != "chunk"]
-        jobs = [self._job(stage.name, [stage], ()) for stage in program.with_role("chunk")]
-        jobs.append(self._job("embedding and head", ends, tied))
+        jobs = [self._job(stage.name, [stage], interfaces, ()) for stage in program.with_role("chunk")]
+        jobs.append(self._job("embedding and head", ends, interfaces, tied))
         settings = {"files": files, "backends": self._backends}
         return Build(TargetEntry("executorch", self.computes, "returned", entries, settings=settings), jobs)
 
@@ -125,11 +137,13 @@ class ExecuTorchTarget(Target):
     def engine_memory(self, stage: Stage) -> int:
         return costs.running_memory(stage, self.form)
 
-    def _job(self, name: str, stages: Sequence[Stage], tied: Sequence[Weight]) -> Job:
+    def _job(
+        self, name: str, stages: Sequence[Stage], interfaces: Mapping[str, Interface], tied: Sequence[Weight]
+    ) -> Job:
         weights = {weight for stage in stages for weight in stage.graph.weights} - set(tied)
         return Job(
             name,
-            partial(_write, stages, self.form, tied, self.delegate),
+            partial(_write, [(stage, interfaces[stage.name]) for stage in stages], self.form, tied, self.delegate),
             makes=(*map(file_name, stages), *([TIED_FILE] if tied else [])),
             isolated=True,
             memory=max(costs.lowering_memory(stage, self.form) for stage in stages),
@@ -147,8 +161,16 @@ class ExecuTorchTarget(Target):
         return parts if same_bytes and table in tables and sum(part.rows for part in parts) == table.rows else []
 
 
+def _int16_grid(source: Node) -> tuple[float, int]:
+    return int16_scale(peak(source)), 0
+
+
 def _write(
-    stages: Sequence[Stage], form: Form, tied: Sequence[Weight], delegate: Delegate | None, folder: Path
+    stages: Sequence[tuple[Stage, Interface]],
+    form: Form,
+    tied: Sequence[Weight],
+    delegate: Delegate | None,
+    folder: Path,
 ) -> None:
     # The import makes millions of lasting objects, which the collector would otherwise walk again and again.
     gc.disable()
@@ -157,8 +179,8 @@ def _write(
 
         gc.freeze()
         gc.enable()
-        for stage in stages:
-            write_stage(stage, form, tied, delegate, folder)
+        for stage, interface in stages:
+            write_stage(stage, interface, form, tied, delegate, folder)
             gc.collect()  # graphs are cycles, and hold their weights
     finally:
         gc.unfreeze()

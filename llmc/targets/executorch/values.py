@@ -75,6 +75,10 @@ def binary(op: str, a: Value, b: Value | float) -> Value:
     return Value(f"aten.{op}" if "." in op else f"aten.{op}.Tensor", shape, a.dtype, (a, b))
 
 
+def converted(x: Value, dtype: torch.dtype) -> Value:
+    return x if x.dtype == dtype else Value(CAST, x.shape, dtype, (x,))
+
+
 def view(x: Value, *shape: int) -> Value:
     known = math.prod(size for size in shape if size != -1)
     shape = tuple(math.prod(x.shape) // known if size == -1 else size for size in shape)

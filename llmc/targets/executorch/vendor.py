@@ -16,6 +16,7 @@ try:
         # isort: split
         from executorch import exir
         from executorch.backends.xnnpack import xnnpack_preprocess
+        from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import XNNConvert, XNode
         from executorch.backends.xnnpack.utils.quant_utils import tag_as_implicit_q_dq
         from executorch.exir import passes
         from executorch.exir._serialize import _dataclass
@@ -48,6 +49,8 @@ __all__ = [
     "Partitioner",
     "ReplaceViewCopyWithViewPass",
     "TensorSpec",
+    "XNNConvert",
+    "XNode",
     "executorch_call_delegate",
     "exir",
     "ops",

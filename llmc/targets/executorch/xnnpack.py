@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 from llmc.targets.executorch import vendor
 from llmc.targets.executorch.form import XNNPACK
 from llmc.targets.executorch.programs import DELEGATE_CALL, exported_program
-from llmc.targets.executorch.values import TOP_K, VIEW, Method, Value, reachable
+from llmc.targets.executorch.quantization import DEQUANTIZE, QUANTIZE
+from llmc.targets.executorch.values import CAST, TOP_K, VIEW, Method, Value, reachable
 
 _PORTABLE = (
     "aten.embedding.default",
@@ -80,7 +81,7 @@ def _piece(run: list[Value], later: list[Value], method: Method) -> Method:
 def _is_quantization(value: Value) -> bool:
     """These live inside XNNPACK's matrix product, so a piece repeats them and never passes them on."""
     source = value.args[0] if value.op == "getitem" else value
-    return source.op.startswith("quantized_decomposed.")
+    return source.op.startswith("quantized_decomposed.") and source.op not in (QUANTIZE, DEQUANTIZE)
 
 
 def _float_operands(call: Value) -> list[Value]:
@@ -96,8 +97,15 @@ def serialized(program: ExportedProgram, store: Any) -> bytes:
     visitors, ids = backend.get_node_visitors(program, external, store), {}  # type: ignore[var-annotated]
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
     for node in calls:
-        if "quantize_per" in node.target.__name__:
+        if "quantize_per" in node.target.__name__ and node.target.__name__ not in (QUANTIZE, DEQUANTIZE):
             vendor.tag_as_implicit_q_dq(node)
     for node in calls:
-        visitors[node.target.__name__].define_node(node, graph, ids, backend.DEFAULT_DEBUG_HANDLE)
+        visitor = visitors[node.target.__name__]
+        if node.target.__name__ == CAST:  # ExecuTorch's visitor would take it for a change of layout
+            for tensor in (node.args[0], node):
+                visitor.define_tensor(tensor, graph, ids)
+            convert = vendor.XNNConvert(input_id=ids[node.args[0]], output_id=ids[node], flags=0)
+            graph.xnodes.append(vendor.XNode(convert, backend.DEFAULT_DEBUG_HANDLE))
+        else:
+            visitor.define_node(node, graph, ids, backend.DEFAULT_DEBUG_HANDLE)
     return backend.serialize_xnnpack_binary(graph, bytearray())

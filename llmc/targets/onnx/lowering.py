@@ -12,24 +12,26 @@ from llmc.compiler.structure import per_token_nodes
 from llmc.compiler.weights import Weight
 from llmc.targets.on_demand import OnDemandLowering
 from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
+from llmc.targets.onnx.kv_cache import KvCache
 from llmc.targets.weight_files import WeightFiles
 
 
 @dataclass
 class Lowering(OnDemandLowering[str]):
-    """One ONNX graph in the making. The callables supply what depends on the graph's interface, when first needed."""
+    """One ONNX graph in the making. `cache` supplies what depends on the graph's interface."""
 
     builder: OnnxBuilder
     files: WeightFiles
     int8_activations: bool
-    positions: Callable[[], str]  # integers [batch, tokens]
-    lengths: Callable[[], tuple[str, str]]  # int32 [batch], the last position; int32 [], one more than that
-    cache: Callable[[int, str, int, int], tuple[str, str]]  # (slot, "key" or "value", heads, size) -> past, present
+    cache: KvCache
     _per_token: set[Node] = field(init=False)
 
     def run(self, graph: Graph, x: str, kept_rows: Callable[[str, int], str] | None = None) -> str:
         self._per_token = per_token_nodes(graph)
         return super().run(graph, x, kept_rows)
+
+    def positions(self) -> str:
+        return self.cache.positions()
 
     def add(self, node: Node) -> str:
         """One kernel adds to the residual stream and takes its RMS norm."""

@@ -13,7 +13,9 @@ from llmc.compiler.pipeline import Pass
 from llmc.inputs.precision import Precision
 from llmc.passes.merge_linears import MergeLinears
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
+from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, stage_interfaces, whole_interface
 from llmc.targets.onnx import costs
+from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.graphs import flexible_graph, static_graph
 from llmc.targets.onnx.rules import RULES
@@ -27,6 +29,8 @@ BYTES_PER_NODE = 140
 class OnnxTarget(Target):
     name = "onnx"
     packages = ("onnx", "onnxruntime")
+    cache_precisions = ("fp32", "fp16", "int8")
+    attends_whole_cache = False
 
     @property
     def int8_activations(self) -> bool:
@@ -42,25 +46,31 @@ class OnnxTarget(Target):
 
     def capabilities(self) -> Capabilities:
         groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 16)}
-        return Capabilities(ops=frozenset({"input", *RULES}), groups=groups)
+        return Capabilities(ops=frozenset({"input", *RULES}), groups=groups, features=ATTENTION_FEATURES)
+
+    def state_layout(self) -> StateLayout:
+        dtype = CACHE_TYPES[self.options.cache_precision or "fp32"]
+        return StateLayout(dtype, in_place=True, rings=True, shared=True, size=head_size, hidden_output="hidden_out")
 
     def passes(self) -> list[Pass]:
-        return [MergeLinears(), *super().passes()]
+        return [*self.cache_passes(), MergeLinears(), *super().passes()]
 
     def build(self, program: Program) -> Build:
         files = WeightFiles.by_stage(program, ENCODING)
+        interfaces = stage_interfaces(program, self.state_layout())
+        whole = whole_interface(program, self.state_layout(), self.options.shapes)
         graphs: dict[str, Callable[[], OnnxBuilder]] = {
-            _FLEXIBLE: partial(flexible_graph, program, files, self.int8_activations)
+            _FLEXIBLE: partial(flexible_graph, program, whole, files, self.int8_activations)
         }
         stages, nodes = [], 0
         for stage in program.stages:
             names = {shape: f"{graph_name(stage, shape.tokens, shape.cache)}.onnx" for shape in stage.shapes}
             for shape, name in names.items():
-                graphs[name] = partial(static_graph, stage, shape, files, self.int8_activations)
+                graphs[name] = partial(static_graph, stage, shape, interfaces[stage.name], files, self.int8_activations)
             listed = [GraphFile(shape.tokens, shape.cache, self.path(name)) for shape, name in names.items()]
-            stages.append(stage_entry(stage, listed))
+            stages.append(stage_entry(stage, listed, interfaces[stage.name]))
             nodes += len(stage.graph.nodes) * (len(names) + 1)
-        entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE))
+        entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE), interface=whole)
         write = Job("graphs", partial(write_graphs, graphs), tuple(graphs), size=BYTES_PER_NODE * nodes, work=0.2)
         return Build(entry, [write, *files.jobs()])
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from llmc.bundle.manifest import TargetEntry
+from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Job
+from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.onnx.target import BYTES_PER_NODE, OnnxTarget, write_graphs
 from llmc.targets.onnx_genai.config import MODEL_FILE, RUNTIME, describe_model, write_config
-from llmc.targets.onnx_genai.graph import decoder_graph
+from llmc.targets.onnx_genai.graph import decoder_graph, decoder_interface
 from llmc.targets.stock_text import warn_of_differences
 from llmc.targets.weight_files import WeightFiles
 from llmc.units import MIB
@@ -23,6 +26,14 @@ from llmc.units import MIB
 class OnnxGenAiTarget(OnnxTarget):
     name = "onnx-genai"
     copies_text_files = True
+
+    def capabilities(self) -> Capabilities:
+        """The stock runtime would keep its KV cache across LongRoPE's switch, where it must be computed again."""
+        return replace(super().capabilities(), features=ATTENTION_FEATURES - {"position_switch"})
+
+    def state_layout(self) -> StateLayout:
+        """The stock runtime allocates one full-length cache for each layer."""
+        return replace(super().state_layout(), rings=False, shared=False)
 
     def build(self, program: Program) -> Build:
         layers = program.find("attention")
@@ -34,13 +45,15 @@ class OnnxGenAiTarget(OnnxTarget):
             )
         self._model = describe_model(program, max(shape.cache for shape in self.options.shapes))
         files = WeightFiles.by_stage(program, ENCODING)
-        graphs = {MODEL_FILE: partial(decoder_graph, program, files, self.int8_activations)}
+        interface = decoder_interface(whole_interface(program, self.state_layout(), self.options.shapes))
+        graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations)}
         size = BYTES_PER_NODE * len(program.find())
         # For the process that tries the tokenizer. Fitted to BPE tokenizers of 300 to 256,000 tokens.
         finishing = 66 * MIB + 450 * self._model["vocab_size"]
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)
         return Build(
-            TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE)), [write, *files.jobs()]
+            TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE), interface=interface),
+            [write, *files.jobs()],
         )
 
     def finish(self, bundle: Path) -> None:

@@ -7,32 +7,50 @@ import math
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.compiler.weights import QuantizedWeight
+from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
+from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout
 from llmc.targets.openvino.rules import RULES
 
 # Added to the score of a hidden key. The first leaves room for the score itself inside float16's range.
 MASKED_IN_FLOAT16, MASKED_IN_FLOAT32 = -30_000.0, -1e30
 
+_CACHE_PROPERTY = {"fp32": "f32", "fp16": "f16", "int8": "u8"}
+
 CAPABILITIES = Capabilities(
     ops=frozenset({"input", *RULES}),
     groups={4: (64, 128, 32, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)},
     normal_float_groups=(64, 128, 32, 256, 16, None),
+    features=ATTENTION_FEATURES,
 )
 
 
-def runtime_options(precision: Precision, program: Program) -> dict[str, str]:
+def runtime_options(options: ExportOptions, program: Program) -> dict[str, str]:
     """The properties that a graph carries in its own file, for applications that set none."""
+    precision = options.precision
+    usual = "fp32" if precision == Precision.FP32 else "fp16"
     return {
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(_activation_block(program) if precision.activation_bits == 8 else 0),
-        "KV_CACHE_PRECISION": "f32" if precision == Precision.FP32 else "f16",
+        "KV_CACHE_PRECISION": _CACHE_PROPERTY[options.cache_precision or usual],
     }
 
 
-def device_properties(precision: Precision, program: Program) -> dict[str, dict[str, str]]:
+def variable_precision(options: ExportOptions) -> str:
+    """The precision of a whole model's KV cache in llmc's engine."""
+    return options.cache_precision or ("fp16" if options.precision.activation_bits == 8 else "fp32")
+
+
+def variable_layout(options: ExportOptions) -> StateLayout:
+    """How a whole model's variables hold the KV cache. The plugin finds the scales of an 8-bit one as it goes."""
+    dtype = CACHE_TYPES[variable_precision(options)]
+    return StateLayout(dtype, in_place=True, grid=lambda _source: (1.0, 0))
+
+
+def device_properties(options: ExportOptions, program: Program) -> dict[str, dict[str, str]]:
     """The properties that llmc's engine compiles with."""
-    cache = {"KV_CACHE_PRECISION": "f16" if precision.activation_bits == 8 else "f32"}
+    precision, cache = options.precision, {"KV_CACHE_PRECISION": _CACHE_PROPERTY[variable_precision(options)]}
     return {
-        "cpu": {"INFERENCE_PRECISION_HINT": "f32", **runtime_options(precision, program), **cache},
+        "cpu": {"INFERENCE_PRECISION_HINT": "f32", **runtime_options(options, program), **cache},
         "gpu": {"INFERENCE_PRECISION_HINT": "f32" if precision == Precision.FP32 else "f16"},
     }
 
@@ -46,7 +64,7 @@ def computes(precision: Precision, weight_format: str = "int4") -> str:
         return f"{weights} weights; float32 arithmetic on a CPU, and float16 on a GPU or NPU"
     return (
         f"{weights} weights; on a CPU with VNNI, matrix products take int8, scaled on the fly per block; "
-        "the rest is float32 with a cache of 16 bits or more, and an NPU computes all in float16"
+        "the rest is float32 and an NPU computes all in float16"
     )
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from llmc.compiler.ir import Node
+from llmc.compiler.weights import Weight
 from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.rope import heads_first, swapped
+from llmc.targets.weight_files import WeightFiles
 
 
 def attention(lowering: Lowering, node: Node) -> Value:
@@ -13,13 +15,14 @@ def attention(lowering: Lowering, node: Node) -> Value:
     return swapped(lowering.builder, lowering.cache.attend(node, *parts))
 
 
-def probabilities(builder: IrBuilder, node: Node, scores: Value, mask: Value) -> Value:
-    return builder.op("Softmax", masked(builder, node, scores, mask), axis=3)
-
-
 def masked(builder: IrBuilder, node: Node, scores: Value, mask: Value) -> Value:
-    """From scaled scores and an additive mask."""
+    """Caps the scaled scores, and adds an additive mask."""
     if cap := node.attrs["softcap"]:
         squashed = builder.op("Tanh", builder.op("Multiply", scores, builder.scalar(1 / cap)))
         scores = builder.op("Multiply", squashed, builder.scalar(cap))
     return builder.op("Add", scores, mask)
+
+
+def by_head(builder: IrBuilder, files: WeightFiles, weight: Weight) -> Value:
+    """A float32 weight with a value for each head, as [1, heads, 1, 1]."""
+    return builder.stored(files.regions(weight)[0], (1, weight.rows, 1, 1))

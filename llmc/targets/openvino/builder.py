@@ -16,7 +16,7 @@ from llmc.targets.weight_files import Region
 
 FREE = -1  # a size that is known only at run time
 
-_ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "int64": "i64", "int32": "i32", "int8": "i8"}
+ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "int64": "i64", "int32": "i32", "int8": "i8"}
 _OPSETS = {
     **dict.fromkeys(("Broadcast", "CumSum", "ShapeOf"), 3),
     **dict.fromkeys(("Range", "SoftPlus", "Swish"), 4),
@@ -79,7 +79,7 @@ class IrBuilder:
         return self.constant(value, np.float32)
 
     def stored(self, region: Region, shape: Sequence[int] | None = None, element_type: str = "") -> Value:
-        attrs = {"element_type": element_type or _ELEMENT_TYPES[region.dtype], "shape": tuple(shape or region.shape)}
+        attrs = {"element_type": element_type or ELEMENT_TYPES[region.dtype], "shape": tuple(shape or region.shape)}
         return self._layer("Const", (), attrs | {"offset": region.offset, "size": region.nbytes})
 
     def convert(self, x: Value, element_type: str) -> Value:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from llmc.bundle.ports import Interface, PortEntry
+from llmc.bundle.state import State
 from llmc.compiler.ir import Node, Program
-from llmc.targets.openvino.attention import probabilities
+from llmc.targets.openvino.attention import by_head, masked
 from llmc.targets.openvino.builder import FREE, IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.rules import RULES
@@ -12,17 +14,33 @@ from llmc.targets.weight_files import WeightFiles
 
 def pageable(program: Program) -> bool:
     """Whether OpenVINO's rewrite to paged attention is right for the model. It replaces the mask by a causal one."""
-    return all(
-        not node.attrs["window"] and not node.attrs["softcap"] and all(part.shape[1] % 16 == 0 for part in node.inputs)
-        for node in program.find("attention")
+    layers = program.find("attention")
+    return len({node.attrs["slot"] for node in layers}) == len(layers) and all(
+        not (node.attrs["window"] or node.attrs["softcap"] or node.weights)
+        and all(part.shape[1] % 16 == 0 for part in node.inputs)
+        for node in layers
     )
 
 
-def flexible_graph(program: Program, masked_score: float, builder: IrBuilder, files: WeightFiles) -> None:
-    """For one sequence. Logits start at the row that the input `first_kept` gives."""
-    cache = StateCache(builder, masked_score)
+def stateful_interface(whole: Interface, cuts_rows: bool) -> Interface:
+    """The same states, as variables with the ids that OpenVINO looks for. Each ring has a mask of its own."""
+    inputs = [PortEntry("input_ids", "ids"), PortEntry("position_ids", "positions")]
+    inputs += [PortEntry("first_kept", "first_kept")] if cuts_rows else []
+    rings = {state.window: state.name for state in reversed(whole.states) if state.kind == "ring"}
+    inputs += [PortEntry(f"attention_mask_{window}", "mask", rings[window]) for window in sorted(rings)]
+    for slot in dict.fromkeys(state.slot for state in whole.states):
+        for part, state in zip(("key", "value"), whole.states_in(slot), strict=True):
+            inputs.append(PortEntry(f"past_key_values.{slot}.{part}present.{slot}.{part}", "state_in", state.name))
+    return Interface(inputs, [PortEntry("logits", "logits")], whole.states)
+
+
+def flexible_graph(
+    program: Program, interface: Interface, masked_score: float, builder: IrBuilder, files: WeightFiles
+) -> None:
+    """Writes the graph for one sequence. Logits start at the row that the input `first_kept` gives."""
+    cache = StateCache(builder, files, interface, masked_score)
     lowering, x = Lowering(RULES, builder, files, cache), cache.ids
-    first_kept = builder.input("first_kept", "i64", [1])
+    first_kept = builder.input(interface.name("first_kept"), "i64", [1])
 
     def kept_rows(x: Value, size: int) -> Value:
         rows = builder.reshape(x, 1, -1, size)  # paged attention has the tokens on axis 0
@@ -37,58 +55,78 @@ def flexible_graph(program: Program, masked_score: float, builder: IrBuilder, fi
 
 
 class StateCache:
-    def __init__(self, builder: IrBuilder, masked_score: float) -> None:
-        self.builder = builder
+    def __init__(self, builder: IrBuilder, files: WeightFiles, interface: Interface, masked_score: float) -> None:
+        self.builder, self.files, self.interface = builder, files, interface
         self.masked_score = masked_score
-        self.ids, self.live, self._positions = (
-            builder.input(name, "i64", (FREE, FREE)) for name in ("input_ids", "attention_mask", "position_ids")
-        )
+        names = interface.name("ids"), "attention_mask", interface.name("positions")
+        self.ids, self.live, self._positions = (builder.input(name, "i64", (FREE, FREE)) for name in names)
         self._beams = builder.input("beam_idx", "i32", [FREE])
+        self._appended: dict[str, Value] = {}
 
     def positions(self) -> Value:
         return self._positions
 
     def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
         builder, scale = self.builder, self.builder.scalar(node.attrs["scale"])
-        keys, values = self._remembered(node, "key", key), self._remembered(node, "value", value)
-        mask = self._mask(node.attrs["window"])
+        states = self.interface.states_in(node.attrs["slot"])
+        keys, values = (self._remembered(node, *pair) for pair in zip(states, (key, value), strict=True))
+        bias = self._bias(node, states[0])
+        sinks = [by_head(builder, self.files, node.weights["sinks"])] if "sinks" in node.weights else []
         if not node.attrs["softcap"]:
-            return builder.op("ScaledDotProductAttention", query, keys, values, mask, scale, causal=False)
-        scores = builder.matmul(builder.op("Multiply", query, scale), keys, transpose_b=True)
-        return builder.matmul(probabilities(builder, node, scores, mask), values)
+            return builder.op("ScaledDotProductAttention", query, keys, values, bias, scale, *sinks, causal=False)
+        scores = masked(
+            builder, node, builder.matmul(builder.op("Multiply", query, scale), keys, transpose_b=True), bias
+        )
+        if not sinks:
+            return builder.matmul(builder.op("Softmax", scores, axis=3), values)
+        column = builder.op("ShapeOf", builder.slice(scores, 3, 0, 1), output_type="i64")
+        joined = builder.concat([builder.op("Broadcast", sinks[0], column, mode="numpy"), scores], 3)
+        return builder.matmul(builder.slice(builder.op("Softmax", joined, axis=3), 3, 1), values)
 
-    def own_slots(self, x: Value) -> Value:
+    def own_slots(self, x: Value, live: Value | None = None) -> Value:
         """The columns of [batch, slots] that belong to the step's tokens: the last ones."""
         builder = self.builder
-        slots, one = builder.size(self.live, 1), builder.constant([1])
+        slots, one = builder.size(live or self.live, 1), builder.constant([1])
         return builder.op("Slice", x, builder.op("Subtract", slots, builder.size(self.ids, 1)), slots, one, one)
 
-    def _remembered(self, node: Node, role: str, new: Value) -> Value:
-        """Appends to a state, and gives all of it with a head for each query head. The plugins fuse all this away."""
-        builder, slot = self.builder, node.attrs["slot"]
-        heads, size = node.inputs[1 if role == "key" else 2].shape
-        variable = f"past_key_values.{slot}.{role}present.{slot}.{role}"
-        empty_shape = builder.concat([builder.size(self.ids, 0), *map(builder.constant, ([heads], [0], [size]))], 0)
-        empty = builder.op("Broadcast", builder.scalar(0), empty_shape, name=variable, mode="numpy")
-        shape = (FREE, heads, FREE, size)
-        past = builder.op("ReadValue", empty, variable_id=variable, variable_type="f32", variable_shape=shape)
-        present = builder.concat([builder.gather(past, self._beams), new], -2)
-        builder.op("Assign", present, variable_id=variable)
+    def _remembered(self, node: Node, state: State, new: Value) -> Value:
+        """Appends to a state, and returns all of it with a head for each query head. The plugins fuse all this away."""
+        builder, (heads, size) = self.builder, state.shape
+        if state.name not in self._appended:
+            self._appended[state.name] = self._append(state, new)
+        present = self._appended[state.name]
         if heads == node.shape[0]:
             return present
         repeats = builder.constant([1, 1, node.shape[0] // heads, 1, 1])
         repeated = builder.op("Broadcast", builder.unsqueeze(present, 2), repeats, mode="bidirectional")
         return builder.reshape(repeated, 0, node.shape[0], -1, size)
 
-    def _mask(self, window: int) -> Value:
-        """Additive, [batch, 1, tokens, slots]."""
-        builder = self.builder
+    def _append(self, state: State, new: Value) -> Value:
+        builder, (heads, size), variable = self.builder, state.shape, self.interface.name("state_in", state)
+        empty_shape = builder.concat([builder.size(self.ids, 0), *map(builder.constant, ([heads], [0], [size]))], 0)
+        empty = builder.op("Broadcast", builder.scalar(0), empty_shape, name=variable, mode="numpy")
+        shape = (FREE, heads, FREE, size)
+        past = builder.op("ReadValue", empty, variable_id=variable, variable_type="f32", variable_shape=shape)
+        present = builder.concat([builder.gather(past, self._beams), new], -2)
+        builder.op("Assign", present, variable_id=variable)
+        return present
+
+    def _bias(self, node: Node, state: State) -> Value:
+        """What is added to the scores, as [batch, 1 or heads, tokens, slots]: the mask, and ALiBi."""
+        builder, live = self.builder, self.live
+        if state.kind == "ring":
+            live = builder.input(self.interface.name("mask", state), "i64", (FREE, FREE))
         # Counting live slots gives each its position, wherever padding or forgotten tokens lie.
-        counts = builder.op("CumSum", self.live, builder.constant(1), exclusive=False, reverse=False)
-        of_query, of_key = builder.unsqueeze(self.own_slots(counts), 1, 3), builder.unsqueeze(counts, 1, 2)
-        live = builder.op("Greater", builder.unsqueeze(self.live, 1, 2), builder.constant(0))
-        visible = builder.op("LogicalAnd", live, builder.op("LessEqual", of_key, of_query))
-        if window:
-            oldest = builder.op("Subtract", of_query, builder.constant(window))
+        counts = builder.op("CumSum", live, builder.constant(1), exclusive=False, reverse=False)
+        of_query, of_key = builder.unsqueeze(self.own_slots(counts, live), 1, 3), builder.unsqueeze(counts, 1, 2)
+        present = builder.op("Greater", builder.unsqueeze(live, 1, 2), builder.constant(0))
+        visible = builder.op("LogicalAnd", present, builder.op("LessEqual", of_key, of_query))
+        if state.window:
+            oldest = builder.op("Subtract", of_query, builder.constant(state.window))
             visible = builder.op("LogicalAnd", visible, builder.op("Greater", of_key, oldest))
-        return builder.op("Select", visible, builder.scalar(0), builder.scalar(self.masked_score))
+        mask = builder.op("Select", visible, builder.scalar(0), builder.scalar(self.masked_score))
+        if "slopes" not in node.weights:
+            return mask
+        offsets = builder.convert(builder.op("Subtract", of_key, of_query), "f32")
+        slopes = by_head(builder, self.files, node.weights["slopes"])
+        return builder.op("Add", mask, builder.op("Multiply", offsets, slopes))

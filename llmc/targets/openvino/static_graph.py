@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from llmc.bundle.ports import Interface
+from llmc.bundle.state import State
 from llmc.compiler.ir import Node, Stage
 from llmc.shapes import Shape
-from llmc.targets.openvino.attention import masked
-from llmc.targets.openvino.builder import IrBuilder, Value
+from llmc.targets.openvino.attention import by_head, masked
+from llmc.targets.openvino.builder import ELEMENT_TYPES, IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
 def static_graph(
-    stage: Stage, shape: Shape, masked_score: float, builder: IrBuilder, files: WeightFiles, cache_type: str = "f32"
+    stage: Stage, shape: Shape, interface: Interface, masked_score: float, builder: IrBuilder, files: WeightFiles
 ) -> None:
     width = stage.graph.input.shape
-    x = builder.input(*(("hidden", "f32") if width else ("ids", "i32")), (shape.tokens, *width))
-    lowering = Lowering(
-        RULES, builder, files, _ReturnedCache(builder, shape, masked_score, cache_type), shape.tokens > 1
-    )
+    x = builder.input(interface.main_input, "f32" if width else "i32", (shape.tokens, *width))
+    cache = _ReturnedCache(builder, files, interface, shape, masked_score)
+    lowering = Lowering(RULES, builder, files, cache, shape.tokens > 1)
     y = builder.reshape(lowering.run(stage.graph, builder.unsqueeze(x, 0)), shape.tokens, stage.graph.output.size)
-    # Tensors need distinct names, so the engine presents `hidden_out` as `hidden`.
-    builder.output("logits" if stage.role == "head" else "hidden_out", y)
+    builder.output(interface.main_output, y)
 
 
 @dataclass(frozen=True)
 class _ReturnedCache:
     builder: IrBuilder
+    files: WeightFiles
+    interface: Interface
     shape: Shape
     masked_score: float
-    element_type: str
+    _returned: set[str] = field(default_factory=set)
 
     def positions(self) -> Value:
-        return self.builder.unsqueeze(self.builder.input("positions", "i32", [self.shape.tokens]), 0)
+        name = self.interface.name("positions")
+        return self.builder.unsqueeze(self.builder.input(name, "i32", [self.shape.tokens]), 0)
 
     def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
         """The cache and the step are multiplied apart and their scores joined, so the cache is never copied.
 
         Query heads that share a key head are stacked along the token axis, so it is never repeated either.
         """
-        builder, tokens, cache = self.builder, self.shape.tokens, self.shape.cache
+        builder, states = self.builder, self.interface.states_in(node.attrs["slot"])
+        tokens, cache = self.shape.tokens, states[0].slots(self.shape.cache)
         heads, shared_heads = node.shape[0], node.inputs[1].shape[0]
-        past_key, past_value = self._exchange(node, "key", key), self._exchange(node, "value", value)
+        (past_key, key), (past_value, value) = map(self._exchange, states, (key, value))
 
         def stacked(x: Value) -> Value:
             return builder.reshape(x, 1, shared_heads, heads // shared_heads * tokens, -1)
@@ -55,32 +59,55 @@ class _ReturnedCache:
         query = stacked(builder.op("Multiply", query, builder.scalar(node.attrs["scale"])))
         # Each part is masked before they are joined: the NPU's compiler fails on one mask added to several layers'
         # joined scores.
-        masks = builder.split(self._mask(node.attrs["window"]), 3, [cache, tokens])
+        masks = builder.split(self._bias(node, states[0]), 3, [cache, tokens])
         scores = [
             masked(builder, node, unstacked(builder.matmul(query, keys, transpose_b=True)), mask)
             for keys, mask in zip((past_key, key), masks, strict=True)
         ]
+        if "sinks" in node.weights:
+            sinks = by_head(builder, self.files, node.weights["sinks"])
+            scores.append(builder.op("Broadcast", sinks, builder.constant([1, heads, tokens, 1]), mode="numpy"))
         shares = stacked(builder.op("Softmax", builder.concat(scores, 3), axis=3))
-        on_past, on_step = builder.split(shares, 3, [cache, tokens])
+        on_past, on_step, *_ = builder.split(shares, 3, [cache, tokens, 1][: len(scores)])
         # The same product, but as a MatMul of one row by one row the NPU's compiler fuses it, and then fails.
         single = tokens == 1 and heads == shared_heads
         from_step = builder.op("Multiply", on_step, value) if single else builder.matmul(on_step, value)
         return unstacked(builder.op("Add", builder.matmul(on_past, past_value), from_step))
 
-    def _exchange(self, node: Node, role: str, new: Value) -> Value:
-        builder, slot = self.builder, node.attrs["slot"]
-        heads, size = node.inputs[1 if role == "key" else 2].shape
-        # A layer of its own carries the name: `new` may be another layer's output too.
-        shape = builder.constant([1, heads, self.shape.tokens, size])
-        name = f"new_{role}_{slot}"
-        past = builder.input(f"past_{role}_{slot}", self.element_type, (1, heads, self.shape.cache, size))
-        if self.element_type != "f32":
-            past, new = builder.convert(past, "f32"), builder.convert(new, self.element_type)
-        builder.output(name, builder.op("Reshape", new, shape, name=name, special_zero=False))
-        return past
+    def _exchange(self, state: State, new: Value) -> tuple[Value, Value]:
+        """Declares the state's input and output. Returns the cached part and the step's own, in float32."""
+        builder, element_type = self.builder, ELEMENT_TYPES[state.dtype]
+        past = builder.input(self.interface.name("state_in", state), element_type, state.tensor_shape(self.shape.cache))
+        stored = new
+        if element_type == "i8":
+            steps = builder.op(
+                "Round", builder.op("Multiply", new, builder.scalar(1 / state.scale)), mode="half_to_even"
+            )
+            stored = builder.op("Clamp", steps, min=-127, max=127)
+            # The step's own tokens are rounded too, so that a reply does not depend on where the steps end.
+            past, new = (
+                builder.op("Multiply", x, builder.scalar(state.scale)) for x in (builder.convert(past, "f32"), stored)
+            )
+        elif element_type != "f32":
+            past = builder.convert(past, "f32")
+        if state.name not in self._returned:
+            self._returned.add(state.name)
+            stored = stored if element_type == "f32" else builder.convert(stored, element_type)
+            # A layer of its own carries the name: `stored` may be another layer's output too.
+            name, (heads, size) = self.interface.name("state_out", state), state.shape
+            shape = builder.constant([1, heads, self.shape.tokens, size])
+            builder.output(name, builder.op("Reshape", stored, shape, name=name, special_zero=False))
+        return past, new
 
-    def _mask(self, window: int) -> Value:
-        builder, shape = self.builder, (self.shape.tokens, self.shape.cache + self.shape.tokens)
-        visible = builder.unsqueeze(builder.input(f"mask_{window}" if window else "mask", "f32", shape), 0, 1)
-        hidden = builder.op("Subtract", builder.scalar(1), visible)
-        return builder.op("Multiply", hidden, builder.scalar(self.masked_score))
+    def _bias(self, node: Node, state: State) -> Value:
+        """What is added to the scores: the mask, and ALiBi."""
+        builder, shape = self.builder, (self.shape.tokens, state.slots(self.shape.cache) + self.shape.tokens)
+        visible = builder.unsqueeze(builder.input(self.interface.name("mask", state), "f32", shape), 0, 1)
+        mask = builder.op(
+            "Multiply", builder.op("Subtract", builder.scalar(1), visible), builder.scalar(self.masked_score)
+        )
+        if "slopes" not in node.weights:
+            return mask
+        distances = builder.unsqueeze(builder.input(self.interface.name("distances", state), "f32", shape), 0, 1)
+        slopes = by_head(builder, self.files, node.weights["slopes"])
+        return builder.op("Subtract", mask, builder.op("Multiply", distances, slopes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Program
 from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
 from llmc.targets.openvino.builder import IrBuilder
@@ -11,9 +12,9 @@ from llmc.targets.openvino.stateful_graph import StateCache, pageable
 from llmc.targets.weight_files import WeightFiles
 
 
-def pipeline_graph(program: Program, builder: IrBuilder, files: WeightFiles) -> None:
+def pipeline_graph(program: Program, interface: Interface, builder: IrBuilder, files: WeightFiles) -> None:
     """It gives every row of logits. The pipeline finds the last matrix product and cuts the rows itself."""
-    cache = StateCache(builder, MASKED_IN_FLOAT16)
+    cache = StateCache(builder, files, interface, MASKED_IN_FLOAT16)
     ids = cache.ids
     if not pageable(program):
         # The pipeline tries paged attention first, which would silently drop a sliding window. It falls back on this

@@ -19,9 +19,10 @@ from llmc.inputs.options import ExportOptions
 from llmc.passes.staging import AssignCache
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Target
+from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
 from llmc.targets.openvino import arithmetic, costs
 from llmc.targets.openvino.files import ir_job
-from llmc.targets.openvino.stateful_graph import pageable
+from llmc.targets.openvino.stateful_graph import pageable, stateful_interface
 from llmc.targets.openvino.storage import WeightsFile
 from llmc.targets.openvino_genai.graph import pipeline_graph
 from llmc.targets.openvino_genai.text_models import (
@@ -40,6 +41,8 @@ _MODEL_FILE, _WEIGHTS_FILE = "openvino_model.xml", "openvino_model.bin"
 class OpenVinoGenAiTarget(Target):
     name = "openvino-genai"
     copies_text_files = True
+    cache_precisions = ("fp32", "fp16", "int8")
+    attends_whole_cache = False
     packages = ("openvino", "openvino-genai", "openvino-tokenizers")
 
     def __init__(self, options: ExportOptions) -> None:
@@ -52,7 +55,14 @@ class OpenVinoGenAiTarget(Target):
         self.context = max(shape.cache for shape in options.shapes)
 
     def capabilities(self) -> Capabilities:
-        return arithmetic.CAPABILITIES
+        """The pipeline would keep its KV cache across LongRoPE's switch, where it must be computed again."""
+        return replace(arithmetic.CAPABILITIES, features=ATTENTION_FEATURES - {"position_switch"})
+
+    def state_layout(self) -> StateLayout:
+        return arithmetic.variable_layout(self.options)
+
+    def cache_passes(self) -> list[Pass]:
+        return []  # the plugin scales an 8-bit cache as it goes
 
     def passes(self) -> list[Pass]:
         return [AssignCache()]
@@ -64,13 +74,14 @@ class OpenVinoGenAiTarget(Target):
     def build(self, program: Program) -> Build:
         precision = self.options.precision
         program = program.rewrite(crop_positions(self.context))
-        properties = arithmetic.device_properties(precision, program)
+        properties = arithmetic.device_properties(self.options, program)
         settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
         computes = arithmetic.computes(precision, self.options.weight_format)
-        entry = TargetEntry("openvino", computes, "state", [], self.path(_MODEL_FILE), settings)
-        graphs = {_MODEL_FILE: partial(pipeline_graph, program)}
+        whole = stateful_interface(whole_interface(program, self.state_layout(), self.options.shapes), cuts_rows=False)
+        entry = TargetEntry("openvino", computes, "state", [], self.path(_MODEL_FILE), settings, whole)
+        graphs = {_MODEL_FILE: partial(pipeline_graph, program, whole)}
         files = WeightsFile(_WEIGHTS_FILE, program, program)
-        job = ir_job(program, files, graphs, arithmetic.runtime_options(precision, program))
+        job = ir_job(program, files, graphs, arithmetic.runtime_options(self.options, program))
         finishing = conversion_memory(program.graph.output.size)
         return Build(entry, [replace(job, memory=max(job.memory, finishing))])
 

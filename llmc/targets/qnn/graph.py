@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Node, Stage
 from llmc.shapes import Shape
 from llmc.targets.onnx.builder import OnnxBuilder
@@ -14,22 +15,20 @@ from llmc.targets.qnn.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
-def static_graph(stage: Stage, shape: Shape, files: WeightFiles) -> OnnxBuilder:
-    lowering = Lowering(IntegerBuilder(stage.name, files, on_host=stage.role == "embedding"), shape)
+def static_graph(stage: Stage, shape: Shape, interface: Interface, files: WeightFiles) -> OnnxBuilder:
+    lowering = Lowering(IntegerBuilder(stage.name, files, on_host=stage.role == "embedding"), shape, interface)
     values: dict[Node, Value] = {}
     for node in stage.graph:
         rule = _input if node.op == "input" else RULES[node.op]
         values[node] = rule(lowering, node, *(values[item] for item in node.inputs))
     output = stage.graph.output
-    # ONNX values need distinct names, so the engine presents `hidden_out` as `hidden`.
-    name = "logits" if stage.role == "head" else "hidden_out"
-    lowering.builder.finish(values[output], name, (shape.tokens, output.size))
+    lowering.builder.finish(values[output], interface.main_output, (shape.tokens, output.size))
     return lowering.builder.onnx
 
 
 def _input(lowering: Lowering, node: Node) -> Value:
-    builder, tokens = lowering.builder, lowering.shape.tokens
+    builder, tokens, name = lowering.builder, lowering.shape.tokens, lowering.interface.main_input
     if not node.shape:
-        return Value(builder.onnx.input("ids", np.int32, [tokens]), Affine(1.0, 0, np.int32))
-    hidden = builder.onnx.input("hidden", np.float32, (tokens, *node.shape))
+        return Value(builder.onnx.input(name, np.int32, [tokens]), Affine(1.0, 0, np.int32))
+    hidden = builder.onnx.input(name, np.float32, (tokens, *node.shape))
     return lowering.shaped(builder.quantize(hidden, activation_grid(node)), node.shape)

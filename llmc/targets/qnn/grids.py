@@ -10,9 +10,10 @@ import numpy as np
 
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import Weight
+from llmc.targets.interface import CACHE_HEADROOM
 
-# Room for values that calibration did not see. It costs one bit of 16; at 8 bits there is less to spare.
-HEADROOM, CACHE_HEADROOM = 2.0, 1.5
+# Room for values that calibration did not see. It costs one bit of 16.
+HEADROOM = 2.0
 _TOP = 65535
 
 
@@ -58,10 +59,10 @@ def activation_grid(node: Node) -> Affine:
     return Affine.covering(HEADROOM * node.range.low, HEADROOM * node.range.high)
 
 
-def cache_grid(node: Node) -> Affine:
-    """The NPU takes the second operand of a product of activations in 8 bits, so keys and values are kept that way."""
+def cache_grid(node: Node) -> tuple[float, int]:
+    """The scale and zero point of keys or values. The NPU takes the second operand of a product in 8 bits."""
     assert node.range
-    return Affine(CACHE_HEADROOM * (max(-node.range.low, node.range.high) or 1.0) / 127, 128, np.uint8)
+    return CACHE_HEADROOM * (max(-node.range.low, node.range.high) or 1.0) / 127, 128
 
 
 def constant_grid(low: float, high: float) -> Affine:

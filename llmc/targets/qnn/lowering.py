@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import Weight
 from llmc.shapes import Shape
@@ -18,12 +19,13 @@ from llmc.targets.qnn.grids import Affine, activation_grid
 class Lowering:
     builder: IntegerBuilder
     shape: Shape
+    interface: Interface
 
     def shaped(self, x: Value, shape: tuple[int, ...]) -> Value:
         return self.builder.reshape(x, 1, self.shape.tokens, *shape)
 
     def at_positions(self, table: Weight, shape: tuple[int, ...]) -> Value:
-        positions = self.builder.onnx.input("positions", np.int32, [self.shape.tokens])
+        positions = self.builder.onnx.input(self.interface.name("positions"), np.int32, [self.shape.tokens])
         rows = self.builder.stored(table)
         return self.shaped(self.builder.op("Gather", rows.grid, rows, positions), shape)
 

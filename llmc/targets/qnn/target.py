@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from llmc.bundle.manifest import GraphFile, TargetEntry
+from llmc.bundle.ports import Interface
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
@@ -21,9 +22,11 @@ from llmc.passes.staging import Chunk
 from llmc.runtime.engines.qnn_support import CHIPS, PACKAGE, is_emulated, npu_device
 from llmc.shapes import Shape
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
+from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, stage_interfaces
 from llmc.targets.qnn import costs
 from llmc.targets.qnn.compiler import compile_binary
 from llmc.targets.qnn.graph import static_graph
+from llmc.targets.qnn.grids import cache_grid
 from llmc.targets.qnn.rules import RULES
 from llmc.targets.qnn.storage import lay_out
 from llmc.targets.weight_files import WeightFiles
@@ -43,6 +46,7 @@ class QnnTarget(Target):
     uses_share_weights = True
     precisions = (Precision.A16W4, Precision.A16W8)
     socs = tuple(CHIPS)
+    cache_precisions = ("int8",)
     packages = ("onnx", "onnxruntime", PACKAGE)
 
     def __init__(self, options: ExportOptions) -> None:
@@ -72,6 +76,7 @@ class QnnTarget(Target):
             stepped_scales=True,
             short_groups=False,
             static_activations=True,
+            features=ATTENTION_FEATURES,
             max_file_bytes=GIB,  # a binary also holds each shape's code, and cannot pass 2 GiB
         )
 
@@ -82,6 +87,9 @@ class QnnTarget(Target):
             return "it has op embedding only before the first layer"
         return None
 
+    def state_layout(self) -> StateLayout:
+        return StateLayout("uint8", rings=True, shared=True, grid=cache_grid, hidden_output="hidden_out")
+
     def passes(self) -> list[Pass]:
         positions = max(shape.cache for shape in self.options.shapes)
         staging = [
@@ -91,12 +99,12 @@ class QnnTarget(Target):
 
     def build(self, program: Program) -> Build:
         self._unemulated = _too_slow_to_emulate(program)
-        files = lay_out(program)
+        files, interfaces = lay_out(program), stage_interfaces(program, self.state_layout())
         jobs, stages, shared = files.jobs(), [], []
         for stage in program.stages:
             names = {shape: graph_name(stage, shape.tokens, shape.cache) for shape in stage.shapes}
             portable = {shape: f"{name}.onnx" for shape, name in names.items()}
-            write = partial(_write_graphs, stage, portable, files)
+            write = partial(_write_graphs, stage, interfaces[stage.name], portable, files)
             size = costs.graph_bytes(stage) * len(names)
             jobs.append(Job(f"{stage.name} graphs", write, tuple(portable.values()), size=size, work=0.2))
 
@@ -109,7 +117,7 @@ class QnnTarget(Target):
             for shape, name in names.items():
                 compiled = {chip: self.path(f"{name}.{chip}.onnx") for chip in chips}
                 listed.append(GraphFile(shape.tokens, shape.cache, self.path(portable[shape]), compiled=compiled))
-            stages.append(stage_entry(stage, listed))
+            stages.append(stage_entry(stage, listed, interfaces[stage.name]))
         computes = (
             f"int{self.options.precision.weight_bits} weights; calibrated 16-bit integer activations; "
             "8-bit keys and values; the embedding is looked up on the CPU"
@@ -160,9 +168,11 @@ def _too_slow_to_emulate(program: Program) -> tuple[str, ...]:
     return tuple(skipped)
 
 
-def _write_graphs(stage: Stage, names: Mapping[Shape, str], files: WeightFiles, folder: Path) -> None:
+def _write_graphs(
+    stage: Stage, interface: Interface, names: Mapping[Shape, str], files: WeightFiles, folder: Path
+) -> None:
     for shape, name in names.items():
-        static_graph(stage, shape, files).save(folder / name)
+        static_graph(stage, shape, interface, files).save(folder / name)
 
 
 def _compile_job(stage: Stage, files: WeightFiles, stem: str, names: Mapping[Shape, str], chip: str) -> Job:

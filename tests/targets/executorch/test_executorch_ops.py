@@ -6,7 +6,7 @@ import torch
 
 from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.interpreter import run_graph
-from llmc.compiler.ir import ActivationRange, Graph, Node, Stage
+from llmc.compiler.ir import ActivationRange, Graph, Node, Program, Stage
 from llmc.compiler.ir.ops.attention import attention_scores
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight, slice_rows
 from llmc.runtime.engines.executorch import ExecuTorchEngine
@@ -17,8 +17,9 @@ from llmc.targets.base import graph_name, stage_entry
 from llmc.targets.executorch import vendor, xnnpack
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.files import write_stage
-from llmc.targets.executorch.form import TIED_FILE, Form, input_names, output_names
+from llmc.targets.executorch.form import TIED_FILE, Form
 from llmc.targets.executorch.method import lower
+from llmc.targets.interface import StateLayout, stage_interfaces
 from tests.support.executorch_files import calls, methods
 
 WIDTH, CACHE = 64, 24
@@ -84,12 +85,16 @@ def with_ranges(graph, x):
     return graph.rebuild(measured)
 
 
+def interface_of(stage):
+    return stage_interfaces(Program((stage,)), StateLayout("float32"))[stage.name]
+
+
 def run_stage(folder, stage, form, x, tied=()):
-    write_stage(stage, form, tied, None, folder)
+    write_stage(stage, interface_of(stage), form, tied, None, folder)
     file = f"{stage.name}.pte"
     graphs = [GraphFile(s.tokens, s.cache, file, graph_name(stage, s.tokens, s.cache)) for s in stage.shapes]
-    ports = {"inputs": input_names(stage), "outputs": output_names(stage), **({"data": TIED_FILE} if tied else {})}
-    entry = stage_entry(stage, graphs)
+    ports = {"data": TIED_FILE} if tied else {}
+    entry = stage_entry(stage, graphs, interface_of(stage))
     target = TargetEntry("executorch", "", "returned", [entry], settings={"files": {file: ports}, "backends": []})
     runner = StageRunner(ExecuTorchEngine(folder, None, target, None), entry)
     return np.concatenate([runner.run(window.take(x.numpy()), window)[: window.count] for window in WINDOWS])
@@ -170,6 +175,6 @@ def test_skipping_the_backends_passes_changes_no_byte(monkeypatch):
         return own
 
     monkeypatch.setattr(xnnpack, "serialized", both_ways)
-    xnnpack.delegated(lower(stage, NARROW, DYNAMIC, Constants()), vendor.NamedDataStore())
+    xnnpack.delegated(lower(stage, NARROW, interface_of(stage), DYNAMIC, Constants()), vendor.NamedDataStore())
     [(own, stock)] = pairs
     assert own == stock

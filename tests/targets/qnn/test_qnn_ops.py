@@ -13,6 +13,7 @@ from llmc.errors import UnsupportedError
 from llmc.runtime.engines.ort_support import onnxruntime
 from llmc.runtime.engines.qnn_support import open_on_npu
 from llmc.shapes import Shape
+from llmc.targets.interface import StateLayout, stage_interfaces
 from llmc.targets.qnn.graph import static_graph
 from llmc.targets.qnn.storage import lay_out
 
@@ -35,7 +36,12 @@ def write(stage, folder):
     files = lay_out(Program((stage,)))
     for job in files.jobs():
         job.run(folder)
-    static_graph(stage, Shape(TOKENS, 0), files).save(folder / "graph.onnx")
+    static_graph(
+        stage,
+        Shape(TOKENS, 0),
+        stage_interfaces(Program((stage,)), StateLayout(hidden_output="out"))[stage.name],
+        files,
+    ).save(folder / "graph.onnx")
     return folder / "graph.onnx"
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.memory import release_memory
 from llmc.passes.merge_linears import merge_linears
@@ -21,13 +22,13 @@ from llmc.targets.openvino.storage import WeightsFile
 _WEIGHTS = "stage.bin"
 
 
-def npu_graph(stage: Stage, merged: Stage, shape: Shape) -> GraphWriter:
-    """Its cache is float16, or the device would convert all of it at every step.
+def npu_graph(stage: Stage, merged: Stage, shape: Shape, interface: Interface) -> GraphWriter:
+    """Returns the writer of a static graph for the NPU.
 
     `merged` has the linears of one input stacked. Given two grouped matrices that read a single token, the compiler's
     time grows with the square of their height: minutes for one layer of an 8B model.
     """
-    return partial(static_graph, merged if shape.tokens == 1 else stage, shape, MASKED_IN_FLOAT16, cache_type="f16")
+    return partial(static_graph, merged if shape.tokens == 1 else stage, shape, interface, MASKED_IN_FLOAT16)
 
 
 def compiled_shapes(stage: Stage) -> tuple[Shape, ...]:
@@ -43,12 +44,12 @@ def blob_name(stage: Stage, shape: Shape, chip: str) -> str:
     return f"{chip}/{graph_name(stage, shape.tokens, shape.cache)}.blob"
 
 
-def blob_job(stage: Stage, chip: str, compiler: Compiler) -> Job:
+def blob_job(stage: Stage, interface: Interface, chip: str, compiler: Compiler) -> Job:
     """It writes an IR of the stage alone, so it needs no copy of the bundle's weights, and is cached by itself."""
     stage = replace(stage, shapes=compiled_shapes(stage))
     return Job(
         f"{stage.name} for {chip}",
-        partial(_compile, stage, chip, compiler),
+        partial(_compile, stage, interface, chip, compiler),
         makes=tuple(blob_name(stage, shape, chip) for shape in stage.shapes),
         isolated=True,
         memory=cost.memory(stage),
@@ -57,11 +58,11 @@ def blob_job(stage: Stage, chip: str, compiler: Compiler) -> Job:
     )
 
 
-def _compile(stage: Stage, chip: str, compiler: Compiler, folder: Path) -> None:
+def _compile(stage: Stage, interface: Interface, chip: str, compiler: Compiler, folder: Path) -> None:
     shapes = {f"{graph_name(stage, shape.tokens, shape.cache)}.xml": shape for shape in stage.shapes}
     alone = Program((stage,))
     merged = alone.map_graphs(merge_linears)
-    graphs = {name: npu_graph(stage, merged.stages[0], shape) for name, shape in shapes.items()}
+    graphs = {name: npu_graph(stage, merged.stages[0], shape, interface) for name, shape in shapes.items()}
     ir_job(alone, WeightsFile(_WEIGHTS, merged, alone), graphs, {}).run(folder)
     release_memory()
     for name, shape in shapes.items():

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from llmc.bundle.ports import Interface
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
@@ -36,6 +37,10 @@ class Npu:
                 f"{chips[0]} keeps activations in float16, so it has no precision {options.precision}. "
                 f"Use -p {nearest}, or leave out --soc."
             )
+        if options.cache_precision == "fp32":
+            raise UnsupportedError(
+                f"{chips[0]} computes in float16, so it has no cache precision fp32. Use fp16 or int8."
+            )
         try:
             self.compiler = Compiler.find(chips[0])
         except UnsupportedError as error:
@@ -63,9 +68,9 @@ class Npu:
     def blobs(self, stage: Stage, shape: Shape) -> dict[str, str]:
         return {chip: blob_name(stage, shape, chip) for chip in self.chips if shape in compiled_shapes(stage)}
 
-    def jobs(self, program: Program) -> list[Job]:
+    def jobs(self, program: Program, interfaces: Mapping[str, Interface]) -> list[Job]:
         stages = filter(compiled_shapes, program.stages)
-        return [blob_job(stage, chip, self.compiler) for stage in stages for chip in self.chips]
+        return [blob_job(stage, interfaces[stage.name], chip, self.compiler) for stage in stages for chip in self.chips]
 
     def checking(self, usual: Checking) -> Checking:
         note = (

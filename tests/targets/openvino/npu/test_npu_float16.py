@@ -29,7 +29,7 @@ IDS = [HUGE_TOKEN, 250, 3, 99, 0, 141, 42, 42, 7, 280, 64, 5, 201, 33, 120, 9, 7
 @pytest.fixture
 def export(tmp_path, monkeypatch):
     monkeypatch.setattr(Compiler, "find", lambda chip: Compiler(None, "none"))
-    monkeypatch.setattr(Npu, "jobs", lambda self, program: [])
+    monkeypatch.setattr(Npu, "jobs", lambda *_: [])
     monkeypatch.setattr(Npu, "blobs", lambda self, stage, shape: {})
 
     def run(model, **options):

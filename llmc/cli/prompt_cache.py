@@ -1,0 +1,38 @@
+"""`--prompt-cache`, which `llmc run` and `llmc chat` share."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from llmc.errors import InputError
+
+if TYPE_CHECKING:
+    from llmc.runtime.session import Session
+
+prompt_cache_option = click.option(
+    "--prompt-cache", metavar="FILE", help="Start from the KV cache in this file if it exists, and save it at the end."
+)
+
+
+def use_prompt_cache(session: Session, file: str | None, system: str | None) -> None:
+    """Restores the file now if it exists, and saves the session to it when the command ends."""
+    if file is None:
+        return
+    path = Path(file).expanduser()
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: {path.parent} is no folder that you can write. Choose another place.")
+    if path.exists():
+        session.restore(path)
+    if system is not None:
+        session.decoder.likely_prompt = session.encode(
+            [{"role": "system", "content": system}, {"role": "user", "content": "?"}]
+        )
+
+    @click.get_current_context().call_on_close
+    def save() -> None:
+        if session.decoder.cached_tokens:
+            session.save(path)

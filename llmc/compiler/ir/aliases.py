@@ -1,0 +1,62 @@
+"""Finds the nodes that hold the same values, also where those were packed into the hidden state and sliced out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from llmc.compiler.ir.graph import Graph
+from llmc.compiler.ir.node import Node
+from llmc.compiler.weights import ArrayWeight
+
+# A value, flattened, as ranges (computation, start, stop) of the values that were really computed.
+Pieces = tuple[tuple[int, int, int], ...]
+
+
+def value_identities(graphs: Iterable[Graph]) -> dict[Node, Hashable]:
+    """Gives equal identities to nodes whose values are certain to be equal. Each graph feeds the next."""
+    pieces: dict[Node, Pieces] = {}
+    computations: dict[Hashable, int] = {}
+    incoming: Pieces = ()
+    for graph in graphs:
+        for node in graph:
+            operands = [pieces[item] for item in node.inputs]
+            if node is graph.input and incoming:
+                pieces[node] = incoming
+            elif node.op == "reshape":
+                pieces[node] = operands[0]
+            elif node.op == "concat" and len(node.shape) == 1:
+                pieces[node] = tuple(piece for operand in operands for piece in operand)
+            elif node.op == "slice" and len(node.shape) == 1:
+                pieces[node] = _sliced(operands[0], node.attrs["start"], node.attrs["stop"])
+            else:
+                number = computations.setdefault(_computation(node, operands), len(computations))
+                pieces[node] = ((number, 0, node.size),)
+        incoming = pieces[graph.output]
+    return {node: (found, node.shape) for node, found in pieces.items()}
+
+
+def _computation(node: Node, operands: list[Pieces]) -> Hashable:
+    # Only an array's key is known without reading a file.
+    weights = {role: item.key if isinstance(item, ArrayWeight) else item for role, item in node.weights.items()}
+    shapes = tuple(item.shape for item in node.inputs)
+    return node.op, repr(node.attrs), tuple(operands), shapes, frozenset(weights.items())
+
+
+def _sliced(pieces: Pieces, start: int, stop: int) -> Pieces:
+    kept, offset = [], 0
+    for number, first, last in pieces:
+        low, high = max(start - offset, 0), min(stop - offset, last - first)
+        if low < high:
+            kept.append((number, first + low, first + high))
+        offset += last - first
+    return tuple(kept)
+
+
+def state_identities(graphs: Iterable[Graph]) -> dict[Node, Hashable]:
+    """For each node that keeps state: equal identities mean that one copy of the state would serve both."""
+    values = value_identities(graphs)
+    return {
+        node: tuple((spec.role, values[spec.source], spec.window) for spec in node.states)
+        for node in values
+        if node.states
+    }

@@ -1,0 +1,38 @@
+"""Snapshots along the cached text, from which states that forget can go back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from llmc.runtime.state.base import Resumable
+
+MOST_CHECKPOINTS = 3
+
+Snapshots = dict[str, np.ndarray]  # by state
+
+
+class Checkpoints:
+    def __init__(self) -> None:
+        self.by_position: dict[int, Snapshots] = {}  # in rising order
+
+    def take(self, position: int, states: Mapping[str, Resumable]) -> None:
+        """Copies the states that do not keep their history. The checkpoint that saves the least work makes way."""
+        forgetful = {name: state for name, state in states.items() if not state.keeps_history}
+        if not forgetful or position in self.by_position:
+            return
+        if len(positions := list(self.by_position)) >= MOST_CHECKPOINTS:
+            saved = {later: later - earlier for earlier, later in zip([0, *positions], positions, strict=False)}
+            del self.by_position[min(saved, key=saved.__getitem__)]
+        self.by_position[position] = {name: state.snapshot(position) for name, state in forgetful.items()}
+
+    def drop_after(self, position: int) -> None:
+        self.by_position = {kept: snapshots for kept, snapshots in self.by_position.items() if kept <= position}
+
+    def restore_last(self, states: Mapping[str, Resumable]) -> int:
+        """Puts the latest checkpoint back and returns its position, or 0 if there is none."""
+        position = max(self.by_position, default=0)
+        for name, snapshot in self.by_position.get(position, {}).items():
+            states[name].restore(position, snapshot)
+        return position
