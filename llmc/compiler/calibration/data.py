@@ -106,6 +106,8 @@ class Calibration:
         with self.stream(graph) as stream, self.progress.task(title, len(inputs) + head) as advance:
             if positions is not None:
                 stream.positions = positions.split([sum(lengths) for lengths in stream.lengths])
+            for node in graph.further_inputs.values():
+                stream.replay(node, observer)
             for node in inputs:
                 stream.advance(node, observe=observer)
                 advance(1)

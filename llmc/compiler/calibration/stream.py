@@ -65,6 +65,11 @@ class Stream:
     def read(self, node: Node) -> Iterator[Tensor]:
         return (value.to(self.device) for value in self.values[node])
 
+    def replay(self, node: Node, observe: BatchObserver) -> None:
+        """Shows `observe` a value that the stream was given, and so never computes."""
+        for index, value in enumerate(self.read(node)):
+            observe(node, value, self._batch(index, {}))
+
     def advance(self, *targets: Node, observe: BatchObserver | None = None) -> None:
         """Computes `targets` for every batch, holding only the weights on the way to them."""
         needed = nodes_needed(targets, self.values)
@@ -85,14 +90,17 @@ class Stream:
             if role not in node.traits.lookup_tables
         }
         with torch.no_grad():
-            for index, lengths in enumerate(self.lengths):
-                positions = self.positions[index] if self.positions else None
-                batch = Batch(lengths, held, self.device, substitutes=self.substitutes, positions=positions)
+            for index in range(len(self.lengths)):
+                batch = self._batch(index, held)
                 known = {node: self.values[node][index].to(self.device) for node in read}
                 observer = partial(_observe, observe, batch) if observe else None
                 for store, value in zip(fresh.values(), evaluate(list(fresh), known, batch, observer), strict=True):
                     store.append(value)
         self.values = {node: fresh[node] if node in fresh else self.values[node] for node in live}
+
+    def _batch(self, index: int, held: Mapping[Weight, Tensor]) -> Batch:
+        positions = self.positions[index] if self.positions else None
+        return Batch(self.lengths[index], held, self.device, substitutes=self.substitutes, positions=positions)
 
     def _stored(self, batches: Iterator[Tensor]) -> Store:
         store = Store(self._spill_folder)

@@ -30,8 +30,8 @@ def softmax(recorder: Recorder, x: Symbol, dim: int, *_: Any, **__: Any) -> Symb
 def top_k(
     recorder: Recorder, x: Symbol, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Symbol, Symbol]:
-    recorder.routing_module = recorder.scopes[-1][0].rpartition(".")[0]
     indices = _along(recorder, "top_k", dim, x if largest else -x, k=k)  # type: ignore[arg-type]
+    recorder.routing_module = recorder.scopes[-1][0].rpartition(".")[0]
     return gather(recorder, x, dim, indices), indices
 
 

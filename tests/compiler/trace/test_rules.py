@@ -63,7 +63,25 @@ def fill_half_of_an_empty_tensor(mlp, x):
     return y
 
 
+def route(mlp, x):
+    shares, chosen = mlp.up_proj(x).view(-1, mlp.intermediate_size)[:, :64].softmax(-1).topk(8)
+    picked = x[0].gather(1, chosen) * shares / shares.sum(-1, keepdim=True)
+    return picked.repeat(1, 8)[None]
+
+
+def rank_groups(mlp, x):
+    groups = x.view(1, -1, 16, 4)
+    smallest, where = groups.topk(2, dim=2, largest=False)
+    best = groups.max(2, keepdim=True)
+    return torch.cat(
+        [smallest, where.float(), best.values, best.indices.float(), groups.softmax(2)[:, :, 6:]], 2
+    ).flatten(2)
+
+
 EXACT = {
+    "maxima": lambda mlp, x: (
+        x.max(x.tanh()) - x.view(1, -1, 8, 8).amax((2, 3))[..., None] + x.argmax(-1, True).float() / 64
+    ),
     "strides and stacks": lambda mlp, x: torch.stack([x[..., 1::2], -x[..., ::2]], -1).flatten(-2),
     "transposes and repeats": lambda mlp, x: (
         x.view(1, -1, 4, 16).transpose(2, 3)[..., :2].repeat(1, 1, 1, 2).flatten(2)
@@ -78,11 +96,17 @@ EXACT = {
     "computed weights": lambda mlp, x: x @ (mlp.up_proj.weight.T @ mlp.down_proj.weight.T.abs() / 9),
     "an expanded weight": lambda mlp, x: x[..., :1] + mlp.up_proj.weight[:1, :1].expand_as(x),
     **{case.__name__: case for case in (assign_to_a_slice, fill_an_empty_tensor, change_a_table_after_use)},
+    **{case.__name__: case for case in (route, rank_groups)},
 }
 
 REFUSED = {
     "a mean over tokens": (lambda mlp, x: x - x.mean(1, keepdim=True), "mixes tokens"),
     "a shift": (lambda mlp, x: torch.cat([x[:, :1], x[:, :-1]], 1), "mixes tokens"),
+    "a softmax over tokens": (lambda mlp, x: x.softmax(1), "mixes tokens"),
+    "a maximum over tokens": (lambda mlp, x: x - x.amax(1, keepdim=True), "mixes tokens"),
+    "the best tokens": (lambda mlp, x: x + x.topk(1, dim=1).values, "mixes tokens"),
+    "arithmetic on indices": (lambda mlp, x: x + x.argmax(-1, True) * 2, "route each token"),
+    "weights picked by indices": (lambda mlp, x: mlp.up_proj.weight[x.argmax(-1)], "route each token"),
     "a running sum": (lambda mlp, x: x.cumsum(1), "mixes tokens"),
     "a reshape across tokens": (lambda mlp, x: x.reshape(1, 64, -1).transpose(1, 2), "mixes tokens"),
     "an unknown op": (lambda mlp, x: x.sin(), "module model.layers.0.mlp uses the operation sin"),
