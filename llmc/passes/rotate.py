@@ -145,7 +145,10 @@ def _residual_stream(graph: Graph) -> tuple[set[Node], Node | None]:
         for user in graph.users[node]:
             if user.traits.rotation.passes or _scaled_operand(user) is node:
                 pending.append(user)
-            elif not (_can_read(user, node) or (user.op == "rms_norm" and _feeds_only_readers(graph, user))):
+            elif user.op == "rms_norm":
+                if obstacle := _obstacle_after_norm(graph, user):
+                    return stream, obstacle
+            elif not _can_read(user, node):
                 return stream, user
     return stream, None
 
@@ -158,11 +161,17 @@ def _scaled_operand(node: Node) -> Node | None:
     return None
 
 
-def _feeds_only_readers(graph: Graph, node: Node) -> bool:
-    return node not in graph.outputs.values() and all(
-        _can_read(user, node) or (_scaled_operand(user) is node and _feeds_only_readers(graph, user))
-        for user in graph.users[node]
-    )
+def _obstacle_after_norm(graph: Graph, node: Node) -> Node | None:
+    """Returns a node that needs the normed value itself, and so cannot absorb the rotation and the norm's gain."""
+    if node in graph.outputs.values():
+        return node
+    for user in graph.users[node]:
+        if _scaled_operand(user) is node:
+            if obstacle := _obstacle_after_norm(graph, user):
+                return obstacle
+        elif not _can_read(user, node):
+            return user
+    return None
 
 
 def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:

@@ -151,9 +151,9 @@ class Swap(llmc.Pass):
         return node.beside(self.new, *node.inputs) if node.op == self.old else None
 
 
-def plan_for_qualcomm(folder, *passes):
+def plan_for_qualcomm(folder, *passes, **config):
     options = {"targets": ["qnn"], "precision": "A16W8", "shapes": "1t16c", "dump_ir": folder / "ir", "dry_run": True}
-    llmc.export(tiny_model(folder / "model"), output=folder / "out", passes=list(passes), **options)
+    llmc.export(tiny_model(folder / "model", **config), output=folder / "out", passes=list(passes), **options)
     return max((folder / "ir").iterdir()).read_text()
 
 
@@ -163,8 +163,22 @@ def test_what_a_later_pass_adds_is_decomposed_before_ranges_are_measured(tmp_pat
     assert last.count("= sqrt(") == 2
 
 
+def test_a_pass_that_adds_what_cannot_be_decomposed_is_named(tmp_path):
+    with pytest.raises(llmc.UnsupportedError, match=r"Pass swap added <softplus .* has no op softplus"):
+        plan_for_qualcomm(tmp_path, Swap("silu", "softplus"))
+
+
+class TooManyAxes(llmc.Pass):
+    after = "specialize"
+
+    def rewrite(self, node):
+        return node.beside("neg", node.reshaped((2, 2, 2, 16))).reshaped(node.shape) if node.op == "silu" else None
+
+
 def test_support_is_checked_after_the_last_pass(tmp_path):
-    with pytest.raises(llmc.UnsupportedError, match="qnn: it has no op erf"):
-        plan_for_qualcomm(tmp_path / "added", {"pass": Swap("silu", "erf"), "after": "specialize"})
-    removed = {"pass": Swap("erf", "tanh"), "after": "legalize"}
-    assert "= tanh(" in plan_for_qualcomm(tmp_path / "removed", Swap("silu", "erf"), removed)
+    with pytest.raises(llmc.UnsupportedError, match="qnn: its neg takes at most 3 axes"):
+        plan_for_qualcomm(tmp_path / "added", TooManyAxes())
+    with pytest.raises(llmc.UnsupportedError, match="qnn: it has no op softplus"):
+        plan_for_qualcomm(tmp_path / "kept", hidden_act="mish")
+    removed = {"pass": Swap("softplus", "relu"), "after": "legalize"}
+    assert "= relu(" in plan_for_qualcomm(tmp_path / "removed", removed, hidden_act="mish")

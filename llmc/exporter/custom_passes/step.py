@@ -22,6 +22,7 @@ from llmc.exporter.custom_passes.description import named_files
 from llmc.exporter.custom_passes.loading import make_pass
 from llmc.exporter.custom_passes.storage import check_format, off_grid, stored_parts
 from llmc.inputs.options import PassSpec
+from llmc.passes.legalize import legalize
 
 
 class CustomStep(Pass):
@@ -86,9 +87,11 @@ class CustomStep(Pass):
         old_ops = {node.op for node in before.find()}
         old = {(node.op, role, part) for node in before.find() for role, part in _weights_of(node)}
         added: dict[Weight, Node] = {}
+        if lacking := {node.op for node in after.find()} - old_ops - context.capabilities.ops:
+            for node in legalize(after, context.capabilities).find():
+                if node.op in lacking:
+                    raise UnsupportedError(f"Pass {self.name} added {node}, and a chosen target has no op {node.op}.")
         for node in after.find():
-            if node.op not in old_ops and node.op not in context.capabilities.ops:
-                raise UnsupportedError(f"Pass {self.name} added {node}, and a chosen target has no op {node.op}.")
             for role, weight in _weights_of(node):
                 if (node.op, role, weight) not in old:
                     with self._named_in_errors():
