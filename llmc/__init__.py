@@ -29,6 +29,7 @@ _EXTENSION_API = {
         *("concat_rows", "origin", "slice_rows"),
     ),
     "llmc.inputs.precision": ("Precision",),
+    "llmc.inputs.target_options": ("Method", "Option"),
     "llmc.passes.quantize.formats": ("choose_format",),
     "llmc.runtime.engines.base": ("Engine", "Port"),
     "llmc.bundle.manifest": ("GraphFile", "TargetEntry"),

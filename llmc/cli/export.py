@@ -9,7 +9,12 @@ from typing import Any
 import click
 
 from llmc.cli.common import json_option
+from llmc.cli.target_flags import method_help, needs_installed_targets, target_flags
+from llmc.inputs.target_options import Catalog
+from llmc.target_names import BUILT_IN_TARGETS, DEFAULT_TARGET
 
+_BUILT_IN = Catalog()
+_INSTALLED_FLAGS = "llmc.installed_flags"
 _SHAPE_FLAGS = ("--shapes", "-shapes")
 
 # Loose, so that a mistyped shape is reported as a shape and not taken for the model.
@@ -25,7 +30,12 @@ Examples:
 
 class _ExportCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if needs_installed_targets(args, self.get_params(ctx)):
+            ctx.meta[_INSTALLED_FLAGS] = target_flags(Catalog(installed=True), self.get_params(ctx))
         return super().parse_args(ctx, _join_shapes(args))
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *ctx.meta.get(_INSTALLED_FLAGS, ())]
 
 
 def _join_shapes(args: list[str]) -> list[str]:
@@ -59,7 +69,7 @@ def _join_shapes(args: list[str]) -> list[str]:
     "targets",
     multiple=True,
     metavar="NAME",
-    help="onnx, openvino, qnn, executorch, onnx-genai or openvino-genai. Repeats. [default: onnx]",
+    help=f"{', '.join(BUILT_IN_TARGETS)}, or an installed one. Repeats. [default: {DEFAULT_TARGET}]",
 )
 @click.option(
     "-p", "--precision", metavar="NAME", help="A16W4 (int4), A16W8 (int8), A8W4, A8W8, FP16 or FP32. [default: A16W4]"
@@ -67,9 +77,8 @@ def _join_shapes(args: list[str]) -> list[str]:
 @click.option(
     "--method",
     metavar="NAME",
-    help="rtn (no data), gptq (calibrated) or nncf (OpenVINO only). [default: gptq for 4 bits, else rtn]",
+    help=f"rtn (no data), gptq (calibrated){method_help(_BUILT_IN)}. [default: gptq for 4 bits, else rtn]",
 )
-@click.option("--weight-format", metavar="NAME", help="int4, or nf4 with --method nncf. [default: int4]")
 @click.option("--group-size", metavar="N|channel", help="Weights per scale. [default: what the targets run best]")
 @click.option(
     "--override",
@@ -115,12 +124,6 @@ def _join_shapes(args: list[str]) -> list[str]:
 )
 @click.option("--soc", "socs", multiple=True, metavar="CHIP", help="Compile for a chip: npu4000, sm8650, ... Repeats.")
 @click.option(
-    "--share-weights/--no-share-weights",
-    default=None,
-    help="One NPU binary for all shapes, or a self-contained one for each. [default: shared]",
-)
-@click.option("--delegate", metavar="CODE", help="Your own ExecuTorch delegate: module:function or file.py:function.")
-@click.option(
     "--pass",
     "passes",
     multiple=True,
@@ -147,3 +150,6 @@ def command(recipe: str | None, as_json: bool, **flags: Any) -> None:
     from llmc.cli.export_summary import run_and_report
 
     run_and_report(options, as_json)
+
+
+command.params += target_flags(_BUILT_IN, command.params)

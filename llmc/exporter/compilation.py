@@ -11,13 +11,12 @@ from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.targets import check_support
-from llmc.inputs.options import ExportOptions
+from llmc.inputs.options import ExportOptions, PassSpec
 from llmc.passes.fuse import Fuse
 from llmc.passes.legalize import Legalize
 from llmc.passes.quantize import Formats, Quantize, WeightRule
 from llmc.passes.rotate import Rotate
 from llmc.targets.base import Build, Target
-from llmc.targets.openvino.compression import NncfQuantize
 
 
 @dataclass(frozen=True)
@@ -46,13 +45,23 @@ def weight_formats(options: ExportOptions) -> Formats:
 
 
 def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
-    formats = weight_formats(options)
     calibrated = options.resolved_method == "gptq"
     rotate = calibrated if options.rotate is None else options.rotate
-    quantize = Quantize(formats, calibrated, spare_bytes)
-    if options.resolved_method == "nncf":
-        quantize = NncfQuantize(formats, normal_float=options.weight_format == "nf4")
+    own = _target_quantizer(options)
+    quantize = own if isinstance(own, Quantize) else Quantize(weight_formats(options), calibrated, spare_bytes)
     return [Fuse(), *([Rotate()] if rotate else []), quantize]
+
+
+def custom_passes(options: ExportOptions, targets: Sequence[Target]) -> CustomPasses:
+    """Return the user's passes. A target's quantizer that does not replace `quantize` runs, and is checked, as one."""
+    own = _target_quantizer(options)
+    added = [] if own is None or isinstance(own, Quantize) else [PassSpec(own, before="quantize")]
+    return CustomPasses([*options.passes, *added], targets)
+
+
+def _target_quantizer(options: ExportOptions) -> Pass | None:
+    method = options.target_method
+    return method.make(options, weight_formats(options)) if method else None
 
 
 def compile_program(

@@ -123,14 +123,16 @@ class Export:
             copy = folder / file.relative_to(self._text_folder)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+        finished = []
         for item in compiled.lowered:
             name, disk = item.target.name, output_disk(plan.output)
             self.monitor.job_seconds[name] = run_jobs(
                 name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor, disk
             )
-            item.target.finish(folder)
+            finished.append(replace(item, build=item.target.complete(item.program, item.build, folder)))
             disk.check_room(folder)  # some vendors' writers cut a file short and report nothing
             release_memory()
+        compiled = replace(compiled, lowered=finished)
         with self.monitor.task("Hashing"):
             write_manifest(folder, record.make_manifest(folder, options, prepared, compiled, self._file_digest))
         verification = self._verify(folder, prepared, compiled) if options.verify else None

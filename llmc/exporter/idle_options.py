@@ -9,6 +9,7 @@ from typing import Any
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.compilation import Compilation, weight_formats
 from llmc.inputs.options import ExportOptions
+from llmc.inputs.target_options import Catalog
 from llmc.passes.quantize.formats import matrix_users
 
 log = logging.getLogger("llmc")
@@ -57,8 +58,11 @@ def _of_weights(options: ExportOptions, planned: Compilation) -> Iterator[tuple[
 def _of_targets(options: ExportOptions, planned: Compilation) -> Iterator[tuple[str, str]]:
     if options.chunks not in ("auto", 1) and not any(item.program.with_role("chunk") for item in planned.lowered):
         yield "--chunks", "the chosen targets keep the model as one graph"
-    if not options.share_weights and not any(item.target.uses_share_weights for item in planned.lowered):
-        yield "--no-share-weights", "it applies only to the binaries of -t qnn"
+    catalog = Catalog(options.targets)
+    for option in catalog.options.values():
+        if option.of(options) != option.default and set(owners := catalog.owners(option)).isdisjoint(options.targets):
+            flag = option.off_flag if option.of(options) is False else option.flag
+            yield flag, f"it applies only to -t {' or -t '.join(owners)}"
     isolated = any(job.isolated for item in planned.lowered for job in item.build.jobs)
     if _is_changed(options, "job_timeout") and not isolated:
         yield "--job-timeout", "it limits vendors' compilers, and this export runs none"

@@ -12,7 +12,6 @@ from llmc.exporter.jobs import jobs_memory
 from llmc.exporter.plan import MemoryPlan
 from llmc.inputs.options import ExportOptions
 from llmc.passes.quantize.cost import fitting_bytes, sensitivity_bytes
-from llmc.targets.openvino.compression import nncf_bytes
 from llmc.units import MIB
 from llmc.verification.memory import verification_memory
 
@@ -33,8 +32,8 @@ def plan_memory(
         working = observation_bytes(graph)
         if options.resolved_method == "gptq":
             working = max(working, fitting_bytes(graph))
-        if options.resolved_method == "nncf":
-            working = nncf_bytes(graph)
+        if (method := options.target_method) and method.memory:
+            working = max(working, method.memory(graph))
         if mixes_precision:
             working = max(working, sensitivity_bytes(graph))
         working += working // 3  # freed blocks that the allocator cannot give back between two large matrices

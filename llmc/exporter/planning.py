@@ -18,7 +18,7 @@ from llmc.compiler.pipeline import Context
 from llmc.compiler.trace import SourceNetwork, Trace, trace
 from llmc.errors import InputError
 from llmc.exporter import calibration_set, sizing
-from llmc.exporter.compilation import Compilation, compile_program
+from llmc.exporter.compilation import Compilation, compile_program, custom_passes
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.destination import sweep_drafts
 from llmc.exporter.idle_options import warn_of_idle_options
@@ -31,6 +31,7 @@ from llmc.exporter.targets import open_targets
 from llmc.exporter.text_files import write_text_files
 from llmc.inputs.calibration_sources import calibration_paths
 from llmc.inputs.options import ExportOptions
+from llmc.inputs.target_options import Catalog
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Target
 
@@ -71,7 +72,7 @@ def prepare(
     cache.inputs.add(*_named_inputs(options))
     targets = open_targets(options)
     cache.inputs.add(*(path for target in targets for path in target.input_files()))
-    custom = CustomPasses(options.passes, targets)
+    custom = custom_passes(options, targets)
     cache.inputs.include(custom.inputs)
     calibration_set.check_calibration_options(options)
     if options.group_size and not options.precision.quantized and not options.overrides:
@@ -112,7 +113,7 @@ def prepare(
             longest = min(model.trace.positions, trained or model.trace.positions)
             return calibration_set.calibration_sequences(options, text_folder, longest, vocabulary)
 
-        certain = options.resolved_method != "rtn" or bool(spare_bytes) or context.capabilities.static_activations
+        certain = options.calibrates_weights or bool(spare_bytes) or context.capabilities.static_activations
         if certain and options.calibration == "none" and context.capabilities.static_activations:
             raise InputError("A chosen target needs calibration text for its integer activations. Remove -d none.")
         if custom.calibrated_by and options.calibration == "none":
@@ -168,9 +169,10 @@ def _check_output(output: Path, options: ExportOptions, cache: WorkCache) -> Non
 
 
 def _named_inputs(options: ExportOptions) -> list[Path]:
-    """Return the files that options name, those of the model, the targets and the passes aside."""
+    """Return the files that options name, those of the model and the passes aside."""
     paths = [] if options.calibration == "none" else calibration_paths(options.calibration)
-    return [*paths, *([options.preformatter] if options.preformatter else [])]
+    declared = [option.file(options) for option in Catalog(options.targets).options.values()]
+    return [path for path in (*paths, options.preformatter, *declared) if path]
 
 
 def _new_files(compiled: Compilation, text_folder: Path, output: Path) -> list[str]:

@@ -17,8 +17,10 @@ from llmc.compiler.structure import position_switch
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
 from llmc.exporter.compilation import Compilation
+from llmc.exporter.custom_passes.description import described
 from llmc.exporter.planning import Preparation
 from llmc.inputs.options import ExportOptions
+from llmc.inputs.target_options import Catalog, Option
 from llmc.targets.base import Target
 from llmc.version import __version__
 
@@ -65,6 +67,9 @@ def _resolved_recipe(
         name = Path(path).name
         return {"name": name, "sha256": file_digest(Path(path))} if Path(path).is_file() else name
 
+    def declared(option: Option) -> Any:
+        return file(option.of(options)) if option.file(options) else described(option.of(options))
+
     matrices = [node.weight for node in compiled.quantized.find("linear") if node.layer is not None]
     grids = [item.grid for item in matrices if isinstance(item, QuantizedWeight)]
     sizes = Counter(grid.group_size or "channel" for grid in grids if grid.bits == options.precision.weight_bits)
@@ -73,7 +78,6 @@ def _resolved_recipe(
         "targets": list(options.targets),
         "precision": str(options.precision),
         "method": options.resolved_method,
-        "weight_format": options.weight_format,
         "group_size": options.group_size or next((size for size, _ in sizes.most_common(1)), None),
         "rotate": prepared.context.findings.get("rotation", {}).get("residual", False),
         "max_size": options.max_size,
@@ -82,8 +86,7 @@ def _resolved_recipe(
         "context": options.context,
         "cache_precision": options.cache_precision,
         "socs": list(options.socs),
-        "share_weights": options.share_weights,
-        "delegate": options.delegate and Path(options.delegate).name,
+        **{name: declared(option) for name, option in Catalog(options.targets).options.items()},
         "overrides": [{"module": pattern, **asdict(item)} for pattern, item in options.overrides.items()],
         "passes": prepared.custom.describe(),
     }

@@ -46,7 +46,7 @@ def spend_max_size(
             f"The bundle needs up to {format_size(largest_bundle(plain))}, and --max-size is "
             f"{format_size(options.max_size)}. Raise it, or use fewer bits, a larger --group-size or fewer shapes."
         )
-    if options.precision.weight_bits != 4 or options.resolved_method == "nncf":
+    if options.precision.weight_bits != 4 or options.target_method:
         return 0, plain
     if options.calibration == "none":
         log.warning("With no calibration text nothing shows which weights matter most, so --max-size is only a limit.")

@@ -10,6 +10,7 @@ from llmc.compiler.ir import Node, Program
 from llmc.errors import InputError, UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.shapes import shapes_for_context
+from llmc.target_names import BUILT_IN_TARGETS
 from llmc.targets import find_target
 from llmc.targets.base import Target
 
@@ -41,9 +42,13 @@ def open_targets(options: ExportOptions) -> list[Target]:
     chips = [soc for kind in classes for soc in kind.socs]
     for soc in options.socs:
         if soc not in chips:
-            remedy = f"Choose from {', '.join(chips)}." if chips else "--soc goes with -t openvino or -t qnn."
+            remedy = f"Choose from {', '.join(chips)}." if chips else f"--soc goes with {_targets_with_chips()}."
             raise InputError(f"No chosen target compiles for the chip {soc!r}. {remedy}")
     return [kind(options) for kind in classes]
+
+
+def _targets_with_chips() -> str:
+    return " or ".join(f"-t {name}" for name in BUILT_IN_TARGETS if find_target(name).socs)
 
 
 def check_support(programs: Sequence[tuple[Target, Program]]) -> None:

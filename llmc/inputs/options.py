@@ -1,4 +1,7 @@
-"""The one schema behind `llmc export`'s flags, recipe keys and `llmc.export`'s keywords."""
+"""The one schema behind `llmc export`'s flags, recipe keys and `llmc.export`'s keywords.
+
+The options that every export has are its fields. Those that targets declare are its extra attributes.
+"""
 
 from __future__ import annotations
 
@@ -13,27 +16,30 @@ from llmc.inputs import values
 from llmc.inputs.precision import Precision
 from llmc.inputs.recipe import load_recipe
 from llmc.inputs.specs import GroupSize, Override, PassSpec, parse_overrides, parse_passes
+from llmc.inputs.target_option_checks import BadValueError, refuse_unknown, resolve_declared
+from llmc.inputs.target_options import Catalog, Method
 from llmc.shapes import Shape
+from llmc.target_names import DEFAULT_TARGET
 
-__all__ = ["METHODS", "ExportOptions", "Override", "PassSpec", "make_options"]
+__all__ = ["METHODS", "ExportOptions", "Override", "PassSpec", "make_options", "option_keys"]
 
-METHODS = ("rtn", "gptq", "nncf")
+METHODS = ("rtn", "gptq")
+"""The quantization methods that work for every target."""
 
 
 class ExportOptions(BaseModel):
     """Everything that a user can ask of an export. docs/options.md describes each field."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="allow")
 
     model: str
     revision: str | None = None
     trust_remote_code: bool = False
     output: Path | None = None
     force: bool = False
-    targets: tuple[str, ...] = ("onnx",)
+    targets: tuple[str, ...] = (DEFAULT_TARGET,)
     precision: Precision = Precision.A16W4
     method: str | None = None
-    weight_format: str = "int4"
     group_size: GroupSize | None = None
     calibration: str = "general"
     calibration_tokens: int | None = None
@@ -48,8 +54,6 @@ class ExportOptions(BaseModel):
     context: int | None = None
     cache_precision: str | None = None
     socs: tuple[str, ...] = ()
-    share_weights: bool = True
-    delegate: str | None = None
     max_memory: int | None = None
     jobs: int | None = None
     job_timeout: float = 1800.0
@@ -66,6 +70,16 @@ class ExportOptions(BaseModel):
             return self.method
         return "gptq" if self.precision.weight_bits == 4 and self.calibration != "none" else "rtn"
 
+    @property
+    def target_method(self) -> Method | None:
+        """The method, if it is one that the targets declare."""
+        return None if self.resolved_method in METHODS else Catalog(self.targets).methods[self.resolved_method]
+
+    @property
+    def calibrates_weights(self) -> bool:
+        method = self.target_method
+        return method.calibrated if method else self.resolved_method == "gptq"
+
     @field_validator("*", mode="before")
     @classmethod
     def _parse(cls, value: Any, info: ValidationInfo) -> Any:
@@ -79,27 +93,24 @@ class ExportOptions(BaseModel):
             raise ValueError(str(error)) from None
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _complete(self) -> Self:
+        try:
+            resolve_declared(self, METHODS)
+        except InputError as error:
+            raise ValueError(str(error)) from error
+        self._refuse_contradictions()
+        return self
+
+    def _refuse_contradictions(self) -> None:
         quantizes = self.precision.quantized or any(override.bits <= 8 for override in self.overrides.values())
-        if self.method in ("gptq", "nncf") and not quantizes:
+        if self.method not in (None, "rtn") and not quantizes:
             raise ValueError(
                 f"Method {self.method} quantizes weights, but precision {self.precision} keeps them as floats. "
                 "Leave the method out, or choose a precision such as A16W4."
             )
-        if self.method in ("gptq", "nncf") and self.calibration == "none":
+        if self.calibration == "none" and self.calibrates_weights:
             raise ValueError(
                 f"Method {self.method} needs calibration data. Name some with --calibration, or use --method rtn."
-            )
-        if self.weight_format == "nf4" and (self.method != "nncf" or self.precision != Precision.A16W4):
-            raise ValueError("NF4 weights come from NNCF, and take 16-bit activations. Add --method nncf -p A16W4.")
-        if self.weight_format == "nf4" and self.socs and (self.group_size != "channel" or "npu3720" in self.socs):
-            raise ValueError(
-                "Intel's NPUs take NF4 only with --group-size channel, from npu4000 on. Use int4 or those."
-            )
-        if self.method == "nncf" and (others := [name for name in self.targets if not name.startswith("openvino")]):
-            raise ValueError(
-                f"Method nncf works for OpenVINO only, not for {', '.join(others)}. "
-                "Export with -t openvino alone, or use --method gptq."
             )
         if self.calibration == "none":
             for name in ("preformatter", "calibration_tokens", "calibration_window"):
@@ -114,9 +125,6 @@ class ExportOptions(BaseModel):
             raise ValueError("--context chooses the shapes, and --shapes names them. Remove one of the two.")
         if self.max_kl is not None and not self.verify:
             raise ValueError("--max-kl is checked by the verification that --no-verify skips. Remove one of the two.")
-        if self.delegate is not None and "executorch" not in self.targets:
-            raise ValueError("A delegate is for ExecuTorch. Add -t executorch, or remove the delegate.")
-        return self
 
 
 def _calibration(value: object) -> str:
@@ -131,8 +139,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "force": values.boolean,
     "targets": values.targets,
     "precision": lambda value: Precision.parse(values.text(value)),
-    "method": lambda value: values.choice(value, METHODS),
-    "weight_format": lambda value: values.choice(value, ("int4", "nf4")),
+    "method": values.word,
     "group_size": values.group_size,
     "calibration": _calibration,
     "calibration_tokens": values.count,
@@ -147,8 +154,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "context": values.context,
     "cache_precision": values.cache_precision,
     "socs": values.words,
-    "share_weights": values.boolean,
-    "delegate": values.code_reference,
     "max_memory": values.size,
     "jobs": values.count,
     "job_timeout": values.time_limit,
@@ -160,16 +165,19 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def option_keys() -> list[str]:
+    """Return the recipe keys of llmc and of its built-in targets."""
+    return [*ExportOptions.model_fields, *Catalog().options]
+
+
 def make_options(recipe: str | Path | None = None, **overrides: Any) -> ExportOptions:
-    """A recipe's settings, with `overrides` on top. None means "not given". Raises only InputError."""
-    keys = tuple(ExportOptions.model_fields)
-    for key in overrides:
-        if key not in keys:
-            raise InputError(f"Unknown option {key!r}. {values.suggestion(key, keys)}")
+    """Return a recipe's settings, with `overrides` on top. None means "not given". Raises only InputError."""
+    if overrides.keys() - set(option_keys()):
+        refuse_unknown(overrides, [*option_keys(), *Catalog(installed=True).options])
     settings: dict[str, Any] = {}
     places: dict[str, str] = {}
     if recipe is not None:
-        for key, setting in load_recipe(recipe, keys).items():
+        for key, setting in load_recipe(recipe, ExportOptions.model_fields).items():
             settings[key], places[key] = setting.value, f"{setting.place}: "
     for key, rival in (("context", "shapes"), ("shapes", "context")):
         if overrides.get(key) is not None:  # it overrides the recipe's choice, whichever way that was made
@@ -184,8 +192,6 @@ def make_options(recipe: str | Path | None = None, **overrides: Any) -> ExportOp
         return ExportOptions(**settings)
     except ValidationError as error:
         first = error.errors()[0]
-        cause = str(first.get("ctx", {}).get("error", first["msg"]))
-        if not first["loc"]:
-            raise InputError(cause) from None
-        key = str(first["loc"][0])
-        raise InputError(f"{places[key]}{key}: {cause}") from None
+        cause = first.get("ctx", {}).get("error", first["msg"])
+        place = cause.key if isinstance(cause, BadValueError) else next(map(str, first["loc"]), None)
+        raise InputError(f"{places[place]}{place}: {cause}" if place else str(cause)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 from llmc.errors import InputError
 from llmc.inputs import values
 from llmc.inputs.calibration_sources import shipped_sets
+from llmc.inputs.target_options import Catalog, Option
 from llmc.inputs.yamlfile import YamlFile
 from llmc.shipped_files import shipped_folder
 
 # Names from flags and other tools that look nothing like the key.
-_MEANT = {"dataset": "calibration", "no_verify": "verify: false", "no_share_weights": "share_weights: false"}
+_MEANT = {"dataset": "calibration"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,11 @@ def find_recipe(recipe: str | Path) -> Path:
     return shipped[name]
 
 
-def load_recipe(recipe: str | Path, keys: tuple[str, ...]) -> dict[str, Setting]:
-    """The settings in a recipe, not yet parsed, with its relative paths joined to its folder."""
+def load_recipe(recipe: str | Path, keys: Collection[str]) -> dict[str, Setting]:
+    """Return a recipe's settings, not yet parsed, with its relative paths joined to its folder.
+
+    It may hold `keys`, and the options that any target declares.
+    """
     file = YamlFile(find_recipe(recipe))
     if file.root is None:
         raise InputError(f"{file.path} is empty. A recipe holds 'key: value' lines: `llmc recipes` has examples.")
@@ -61,31 +66,40 @@ def load_recipe(recipe: str | Path, keys: tuple[str, ...]) -> dict[str, Setting]
     folder = file.path.absolute().parent if file.path.is_file() and file.path.parts[1:2] != ("dev",) else Path()
     settings: dict[str, Setting] = {}
     seen: dict[str, Any] = {}
+    declared = Catalog().options
     for key, node in file.pairs(file.root):
         name = values.key_name(key.value)
         if name == "trust_remote_code":
             raise file.error(key, "a recipe cannot allow a checkpoint's code to run. Pass --trust-remote-code instead.")
-        if name not in keys:
-            allowed = [known for known in keys if known != "trust_remote_code"]
-            hint = f"Did you mean {_MEANT[name]!r}?" if name in _MEANT else values.suggestion(name, allowed)
-            raise file.error(key, f"unknown key {values.shown(key.value)}. {hint}")
+        if name not in (*keys, *declared):
+            declared = Catalog(installed=True).options
+        if name not in (*keys, *declared):
+            raise file.error(key, f"unknown key {values.shown(key.value)}. {_hint(name, [*keys, *declared])}")
         if name in seen:
             raise file.repeated(key, seen[name])
         seen[name] = key
         value = file.value(node, typed=name == "passes")
         if value is not None:
-            settings[name] = Setting(_anchored(name, value, folder), file.place(key))
+            settings[name] = Setting(_anchored(name, value, folder, declared.get(name)), file.place(key))
     return settings
 
 
-def _anchored(key: str, value: Any, folder: Path) -> Any:
+def _hint(name: str, keys: list[str]) -> str:
+    if name.startswith("no_") and name[3:] in keys:
+        return f"Did you mean '{name[3:]}: false'?"
+    if name in _MEANT:
+        return f"Did you mean {_MEANT[name]!r}?"
+    return values.suggestion(name, [key for key in keys if key != "trust_remote_code"])
+
+
+def _anchored(key: str, value: Any, folder: Path, declared: Option | None) -> Any:
     if key == "passes":
         return [_anchored_pass(item, folder) for item in values.as_list(value)]
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         return value
-    if key == "delegate":
+    if declared and declared.type is values.code_reference:
         return _anchored_code(value, folder)
-    if key in ("output", "preformatter", "dump_ir"):
+    if key in ("output", "preformatter", "dump_ir") or (declared and declared.type is Path):
         return _beside(value, folder)
     if key == "model":
         is_path = value.startswith(".") or _exists(_beside(value, folder))

@@ -12,6 +12,7 @@ from typing import Any
 
 from llmc.errors import InputError
 from llmc.shapes import MAX_CACHE, Shape
+from llmc.target_names import DEFAULT_TARGET
 from llmc.units import parse_size
 
 MAX_SHAPES = 64
@@ -157,7 +158,7 @@ def words(value: object) -> tuple[str, ...]:
 def targets(value: object) -> tuple[str, ...]:
     names = words(value)
     if not names:
-        raise InputError("The list is empty. Name a target, such as onnx.")
+        raise InputError(f"The list is empty. Name a target, such as {DEFAULT_TARGET}.")
     return names
 
 

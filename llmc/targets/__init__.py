@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from importlib import import_module
-from importlib.metadata import entry_points
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llmc.errors import InputError
+from llmc.target_names import BUILT_IN_TARGETS, ENTRY_POINT_GROUP
 
 if TYPE_CHECKING:
     from llmc.targets.base import Target
 
-_BUILT_IN = {
-    "onnx": "llmc.targets.onnx",
-    "openvino": "llmc.targets.openvino",
-    "qnn": "llmc.targets.qnn",
-    "executorch": "llmc.targets.executorch",
-    "onnx-genai": "llmc.targets.onnx_genai",
-    "openvino-genai": "llmc.targets.openvino_genai",
-}
+
+def lazy_target(package: str, class_name: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` that gives a package's `TARGET` from its `target` module, and so loads torch only then."""
+
+    def attribute(name: str) -> Any:
+        if name != "TARGET":
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(import_module(f"{package}.target"), class_name)
+
+    return attribute
 
 
 def find_target(name: str) -> type[Target]:
-    """A built-in target, or one that an installed package lists under the entry point group `llmc.targets`."""
-    if name in _BUILT_IN:
-        return import_module(_BUILT_IN[name]).TARGET
-    plugins = entry_points(group="llmc.targets")
+    """Return a built-in target, or one that an installed package lists under the entry point group `llmc.targets`."""
+    if name in BUILT_IN_TARGETS:
+        return import_module(BUILT_IN_TARGETS[name]).TARGET
+    from importlib.metadata import entry_points
+
+    plugins = entry_points(group=ENTRY_POINT_GROUP)
     if name in plugins.names:
         return plugins[name].load()
-    names = [*_BUILT_IN, *sorted(plugins.names)]
+    names = [*BUILT_IN_TARGETS, *sorted(plugins.names)]
     nearest = "".join(f" Did you mean {match}?" for match in get_close_matches(name, names, 1))
     raise InputError(f"There is no target {name!r}.{nearest} The targets are {', '.join(names)}.")
 
 
 def target_packages(name: str) -> tuple[str, ...]:
-    """The distributions whose versions decide what a target writes."""
+    """Return the distributions whose versions decide what a target writes."""
     return find_target(name).packages

@@ -15,6 +15,7 @@ from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
+from llmc.inputs.target_options import Method, Option
 from llmc.passes.activations import BalanceCache
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
 from llmc.targets.interface import StateLayout, stage_interfaces
@@ -70,9 +71,10 @@ class Target(ABC):
     name: ClassVar[str]
     precisions: ClassVar[tuple[Precision, ...]] = tuple(Precision)
     socs: ClassVar[tuple[str, ...]] = ()  # the chips that `--soc` may name for it
+    own_options: ClassVar[Sequence[Option]] = ()  # each becomes an attribute of `options`
+    own_methods: ClassVar[Sequence[Method]] = ()  # the quantizers that `--method` may name for it
     packages: ClassVar[tuple[str, ...]] = ()  # distributions whose versions the manifest records
     copies_text_files: ClassVar[bool] = False  # `finish` puts a form of the tokenizer in the target's own folder
-    uses_share_weights: ClassVar[bool] = False  # `--no-share-weights` changes its files
     cache_precisions: ClassVar[tuple[str, ...]] = ()  # what `--cache-precision` may name for it
     attends_whole_cache: ClassVar[bool] = True  # a step costs as much with an empty KV cache as with a full one
 
@@ -107,10 +109,19 @@ class Target(ABC):
 
     @abstractmethod
     def build(self, program: Program) -> Build:
-        """Describes the files. It does no I/O and reads no weight: a dry run calls it too."""
+        """Describes the files. It does no I/O, reads no weight and changes nothing: planning calls it too."""
 
     def finish(self, bundle: Path) -> None:  # noqa: B027
         """Called after the jobs, with the tokenizer files in place and before the manifest is written."""
+
+    def complete(self, program: Program, build: Build, bundle: Path) -> Build:
+        """Calls `finish` and returns the build. Override it to use the program, or to amend the entry."""
+        self.finish(bundle)
+        return build
+
+    def checking_for(self, program: Program, build: Build) -> Checking:
+        """Returns `checking()`. Override it where the program or the finished files decide what can be run."""
+        return self.checking()
 
     def checking(self) -> Checking:
         bits = self.options.precision.activation_bits

@@ -24,7 +24,7 @@ from llmc.units import format_memory
 from llmc.verification.comparison import Logits, logit_error, rms
 from llmc.verification.gates import check_kl, warn_of_large_loss
 from llmc.verification.interpreted import interpret
-from llmc.verification.lowering import Lowered, LoweringCheck, probe_windows
+from llmc.verification.lowering import Lowered, LoweringCheck, checking_of, probe_windows
 from llmc.verification.memory import runs_whole, whole_memory
 from llmc.verification.probe import sample_ids
 from llmc.verification.reference import Reference
@@ -79,7 +79,7 @@ def _key(subject: Subject, ids: list[int], whole: dict[str, bool]) -> str:
     return digest(
         asdict(subject.bundle.manifest),  # the hashes of the bundle's files and of the source's, and the versions
         [[stage.graph.key for stage in program.stages] for program in programs],
-        [asdict(item.target.checking()) for item in subject.lowered],
+        [asdict(checking_of(item)) for item in subject.lowered],
         [ids, whole, list(subject.changed_by)],
     )
 
@@ -132,7 +132,7 @@ def _wrong_program(subject: Subject, error: float, traced_error: float) -> Quali
 def _check_target(
     bundle: Bundle, item: Lowered, ids: Tensor, reference: Logits, whole: bool, context: Context
 ) -> dict[str, Any]:
-    name, checking, entry = item.target.name, item.target.checking(), item.build.entry
+    name, checking, entry = item.target.name, checking_of(item), item.build.entry
     if not checking.runs:
         return {"ran": False, "note": checking.note}
     notes = [checking.note]

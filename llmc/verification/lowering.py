@@ -16,7 +16,7 @@ from llmc.compiler.progress import Advance
 from llmc.errors import QualityError
 from llmc.runtime.engines.base import Engine
 from llmc.runtime.windows import Window
-from llmc.targets.base import Build, Target
+from llmc.targets.base import Build, Checking, Target
 from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import LogitError, Logits, Loss, compare, logit_error, rms, stage_error, summarize
 from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
@@ -41,6 +41,10 @@ class Lowered(Protocol):
     def build(self) -> Build: ...
 
 
+def checking_of(item: Lowered) -> Checking:
+    return item.target.checking_for(item.program, item.build)
+
+
 def probe_windows(target: Target) -> list[Window]:
     return plan_probe(target.options.shapes, target.checking().max_tokens)
 
@@ -61,7 +65,7 @@ class LoweringCheck:
 
     def __init__(self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits) -> None:
         self._item, self._engine, self._reference = item, engine, reference
-        self._checking = item.target.checking()
+        self._checking = checking_of(item)
         self._tolerance = max(self._checking.tolerance, _CACHE_TOLERANCE.get(item.target.options.cache_precision, 0))
         self._windows = probe_windows(item.target)
         self._ids = ids[: self._windows[-1].end]

@@ -9,7 +9,7 @@ from llmc.compiler.structure import chain
 from llmc.shapes import Shape
 from llmc.units import MIB
 from llmc.verification.interpreted import body_and_head
-from llmc.verification.lowering import Lowered, late_windows, probe_windows, whole_rows
+from llmc.verification.lowering import Lowered, checking_of, late_windows, probe_windows, whole_rows
 
 _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
@@ -22,7 +22,7 @@ def verification_memory(float_program: Program, lowered: Sequence[Lowered], room
     """`room` is what the budget and the machine leave beside the exporter."""
     needs = [_streaming_memory(float_program, max(probe_windows(item.target)[-1].end for item in lowered))]
     for item in lowered:
-        if item.target.checking().runs:
+        if checking_of(item).runs:
             needs += [_static_memory(item), whole_memory(item) if runs_whole(item, room) else 0]
     return max(needs)
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from llmc.cli.export import command
 from llmc.cli.main import main
-from llmc.inputs.options import ExportOptions, make_options
+from llmc.inputs.options import make_options, option_keys
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def parse(monkeypatch):
 
 
 def test_every_option_has_a_flag():
-    assert {parameter.name for parameter in command.params} >= set(ExportOptions.model_fields)
+    assert {parameter.name for parameter in command.params} >= set(option_keys())
 
 
 def test_flags_give_what_keywords_give(parse):
@@ -119,4 +119,4 @@ def test_the_manual_lists_every_flag_and_key():
     manual = (Path(__file__).parents[2] / "docs" / "options.md").read_text(encoding="utf-8")
     options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
     flags = {flag for option in options for flag in option.opts + option.secondary_opts} - {"--debug"}
-    assert [name for name in [*flags, *ExportOptions.model_fields] if f"`{name}" not in manual] == []
+    assert [name for name in [*flags, *option_keys()] if f"`{name}" not in manual] == []

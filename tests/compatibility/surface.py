@@ -9,7 +9,7 @@ import click
 
 import llmc
 from llmc.cli.main import main
-from llmc.inputs.options import ExportOptions
+from llmc.inputs.options import option_keys
 
 # What the docs name, or a public call returns, that `llmc` itself does not export.
 DOCUMENTED = {
@@ -26,7 +26,7 @@ def describe():
     return {
         "python": {name: _describe(value) for name, value in sorted(names.items())},
         "commands": dict(_commands(main, "llmc")),
-        "recipe_keys": sorted(ExportOptions.model_fields),
+        "recipe_keys": sorted(option_keys()),
     }
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmc.errors import InputError
-from llmc.inputs.options import ExportOptions, Override, PassSpec, make_options
+from llmc.inputs.options import Override, PassSpec, make_options, option_keys
 from llmc.inputs.precision import Precision
 from llmc.shapes import Shape
 
@@ -148,7 +148,7 @@ _KEYS = st.sampled_from(["pass", "options", "after", "precision", "group_size", 
 
 @settings(max_examples=200)
 @given(
-    st.sampled_from(list(ExportOptions.model_fields)),
+    st.sampled_from(option_keys()),
     st.recursive(_SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner), max_leaves=4),
 )
 def test_any_value_is_taken_or_refused_as_bad_input(key, value):

@@ -1,5 +1,7 @@
 """`.pte` programs for ExecuTorch's runtime."""
 
-from llmc.targets.executorch.target import ExecuTorchTarget
+from llmc.targets import lazy_target
+from llmc.targets.executorch.options import OPTIONS
 
-TARGET = ExecuTorchTarget
+__all__ = ["OPTIONS"]
+__getattr__ = lazy_target(__name__, "ExecuTorchTarget")

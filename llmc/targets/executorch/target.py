@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_n
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
 from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name
+from llmc.targets.executorch.options import DELEGATE, OPTIONS
 from llmc.targets.executorch.quantization import int16_scale, peak
 from llmc.targets.executorch.rules import RULES
 from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, stage_interfaces
@@ -32,6 +34,7 @@ class ExecuTorchTarget(Target):
     name = "executorch"
     packages = ("executorch",)
     cache_precisions = ("fp32", "fp16", "int8")
+    own_options = OPTIONS
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
@@ -40,10 +43,9 @@ class ExecuTorchTarget(Target):
                 "Target executorch needs the Python package executorch, which is not installed. "
                 'Run `pip install ".[executorch]"` in llmc\'s source folder.'
             )
-        self.form = Form.of(options.precision, options.delegate is not None)
-        self.delegate = Delegate.find(options.delegate, self.form) if options.delegate else None
-        # What the user's partitioner delegates to is known once its files exist.
-        self._backends = [XNNPACK] if self.form.kernels == "xnnpack" else []
+        delegate = DELEGATE.of(options)
+        self.form = Form.of(options.precision, delegate is not None)
+        self.delegate = Delegate.find(delegate, self.form) if delegate else None
 
     @property
     def computes(self) -> str:
@@ -107,27 +109,31 @@ class ExecuTorchTarget(Target):
         ends = [stage for stage in program.stages if stage.role != "chunk"]
         jobs = [self._job(stage.name, [stage], interfaces, ()) for stage in program.with_role("chunk")]
         jobs.append(self._job("embedding and head", ends, interfaces, tied))
-        settings = {"files": files, "backends": self._backends}
+        settings = {"files": files, "backends": [XNNPACK] if self.form.kernels == "xnnpack" else []}
         return Build(TargetEntry("executorch", self.computes, "returned", entries, settings=settings), jobs)
 
     def input_files(self) -> list[Path]:
         return [self.delegate.file] if self.delegate and self.delegate.file else []
 
-    def finish(self, bundle: Path) -> None:
+    def complete(self, program: Program, build: Build, bundle: Path) -> Build:
+        """What the user's partitioner delegates to is known once its files exist."""
         if self.delegate:
             from llmc.targets.executorch.partitioned import backends_of
 
-            self._backends[:] = sorted(
-                {name for file in (bundle / self.name).glob("*.pte") for name in backends_of(file)}
-            )
+            backends = sorted({name for file in (bundle / self.name).glob("*.pte") for name in backends_of(file)})
+            build = replace(build, entry=replace(build.entry, settings=build.entry.settings | {"backends": backends}))
+        return super().complete(program, build, bundle)
 
-    def checking(self) -> Checking:
-        tolerance = {"static int16": 0.1, "dynamic int8": 0.15, "float": 0.001}[self.form.activations]
+    def checking_for(self, program: Program, build: Build) -> Checking:
         if self.delegate:
             from llmc.runtime.engines.executorch import missing_backends
 
-            if problem := missing_backends(self._backends):
-                return Checking(tolerance, runs=False, note=f"{problem} The files were only compiled.")
+            if problem := missing_backends(build.entry.settings["backends"]):
+                return replace(self.checking(), runs=False, note=f"{problem} The files were only compiled.")
+        return self.checking()
+
+    def checking(self) -> Checking:
+        tolerance = {"static int16": 0.1, "dynamic int8": 0.15, "float": 0.001}[self.form.activations]
         if self.form.static:
             # The portable kernels decode every weight at every step, so each further step is dear.
             note = "" if self.delegate else "Run on the portable kernels, which round to int16 and compute in float32."

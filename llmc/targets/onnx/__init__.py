@@ -1,5 +1,5 @@
 """ONNX graphs for ONNX Runtime's CPU kernels."""
 
-from llmc.targets.onnx.target import OnnxTarget
+from llmc.targets import lazy_target
 
-TARGET = OnnxTarget
+__getattr__ = lazy_target(__name__, "OnnxTarget")

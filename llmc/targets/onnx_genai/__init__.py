@@ -1,5 +1,5 @@
 """A folder that `onnxruntime_genai.Model` loads as it is."""
 
-from llmc.targets.onnx_genai.target import OnnxGenAiTarget
+from llmc.targets import lazy_target
 
-TARGET = OnnxGenAiTarget
+__getattr__ = lazy_target(__name__, "OnnxGenAiTarget")

@@ -43,21 +43,22 @@ class OnnxGenAiTarget(OnnxTarget):
                 "onnxruntime-genai needs one cache shape for all layers, and these differ: "
                 f"{', '.join(node.where for node in caches.values())}. Use -t onnx."
             )
-        self._model = describe_model(program, max(shape.cache for shape in self.options.shapes))
         files = WeightFiles.by_stage(program, ENCODING)
         interface = decoder_interface(whole_interface(program, self.state_layout(), self.options.shapes))
         graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations)}
         size = BYTES_PER_NODE * len(program.find())
         # For the process that tries the tokenizer. Fitted to BPE tokenizers of 300 to 256,000 tokens.
-        finishing = 66 * MIB + 450 * self._model["vocab_size"]
+        finishing = 66 * MIB + 450 * sum(stage.graph.output.size for stage in program.with_role("head"))
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)
         return Build(
             TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE), interface=interface),
             [write, *files.jobs()],
         )
 
-    def finish(self, bundle: Path) -> None:
-        write_config(bundle, bundle / self.name, self._model)
+    def complete(self, program: Program, build: Build, bundle: Path) -> Build:
+        model = describe_model(program, max(shape.cache for shape in self.options.shapes))
+        write_config(bundle, bundle / self.name, model)
         if Tokenizer.exists(bundle):
             remedy = "Give `apply_chat_template` a simpler one as `template_str`, or format the prompts yourself."
             warn_of_differences(bundle, bundle / self.name, "onnxruntime_genai", RUNTIME, remedy)
+        return super().complete(program, build, bundle)

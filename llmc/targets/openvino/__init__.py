@@ -1,5 +1,7 @@
 """OpenVINO IR for Intel's CPU, GPU and NPU plugins."""
 
-from llmc.targets.openvino.target import OpenVinoTarget
+from llmc.targets import lazy_target
+from llmc.targets.openvino.options import METHODS, OPTIONS
 
-TARGET = OpenVinoTarget
+__all__ = ["METHODS", "OPTIONS"]
+__getattr__ = lazy_target(__name__, "OpenVinoTarget")

@@ -16,6 +16,7 @@ from llmc.targets.base import Build, Checking, Target, graph_name, stage_entry
 from llmc.targets.interface import CACHE_TYPES, StateLayout, stage_interfaces, whole_interface
 from llmc.targets.openvino import arithmetic, costs, npu
 from llmc.targets.openvino.files import GraphWriter, ir_job
+from llmc.targets.openvino.options import METHODS, OPTIONS, WEIGHT_FORMAT
 from llmc.targets.openvino.stateful_graph import flexible_graph, pageable, stateful_interface
 from llmc.targets.openvino.static_graph import static_graph
 from llmc.targets.openvino.storage import WeightsFile
@@ -25,6 +26,8 @@ FLEXIBLE_FILE, WEIGHTS_FILE = "model.xml", "model.bin"
 
 class OpenVinoTarget(Target):
     name = "openvino"
+    own_options = OPTIONS
+    own_methods = METHODS
     packages = ("openvino",)
     socs = npu.CHIPS
     cache_precisions = ("fp32", "fp16", "int8")
@@ -80,7 +83,7 @@ class OpenVinoTarget(Target):
         properties = arithmetic.device_properties(self.options, program) | {"npu": npu.PROPERTIES}
         settings = {"weights": self.path(WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
         settings |= {"off_npu": off_npu, "float16_checked": bool(self._npu)}
-        computes = arithmetic.computes(precision, self.options.weight_format)
+        computes = arithmetic.computes(precision, WEIGHT_FORMAT.of(self.options))
         entry = TargetEntry("openvino", computes, "returned", stages, self.path(FLEXIBLE_FILE), settings, whole)
         files = WeightsFile(WEIGHTS_FILE, merged, program)
         written = ir_job(program, files, graphs, arithmetic.runtime_options(self.options, program))

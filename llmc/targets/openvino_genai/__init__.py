@@ -1,5 +1,7 @@
 """A folder that OpenVINO GenAI's `LLMPipeline` loads as it is."""
 
-from llmc.targets.openvino_genai.target import OpenVinoGenAiTarget
+from llmc.targets import lazy_target
+from llmc.targets.openvino.options import METHODS, OPTIONS
 
-TARGET = OpenVinoGenAiTarget
+__all__ = ["METHODS", "OPTIONS"]
+__getattr__ = lazy_target(__name__, "OpenVinoGenAiTarget")

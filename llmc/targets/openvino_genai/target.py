@@ -22,6 +22,7 @@ from llmc.targets.base import Build, Target
 from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
 from llmc.targets.openvino import arithmetic, costs
 from llmc.targets.openvino.files import ir_job
+from llmc.targets.openvino.options import METHODS, OPTIONS, WEIGHT_FORMAT
 from llmc.targets.openvino.stateful_graph import pageable, stateful_interface
 from llmc.targets.openvino.storage import WeightsFile
 from llmc.targets.openvino_genai.graph import pipeline_graph
@@ -43,6 +44,8 @@ class OpenVinoGenAiTarget(Target):
     copies_text_files = True
     cache_precisions = ("fp32", "fp16", "int8")
     attends_whole_cache = False
+    own_options = OPTIONS
+    own_methods = METHODS
     packages = ("openvino", "openvino-genai", "openvino-tokenizers")
 
     def __init__(self, options: ExportOptions) -> None:
@@ -76,7 +79,7 @@ class OpenVinoGenAiTarget(Target):
         program = program.rewrite(crop_positions(self.context))
         properties = arithmetic.device_properties(self.options, program)
         settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
-        computes = arithmetic.computes(precision, self.options.weight_format)
+        computes = arithmetic.computes(precision, WEIGHT_FORMAT.of(self.options))
         whole = stateful_interface(whole_interface(program, self.state_layout(), self.options.shapes), cuts_rows=False)
         entry = TargetEntry("openvino", computes, "state", [], self.path(_MODEL_FILE), settings, whole)
         graphs = {_MODEL_FILE: partial(pipeline_graph, program, whole)}

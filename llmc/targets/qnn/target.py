@@ -27,6 +27,7 @@ from llmc.targets.qnn import costs
 from llmc.targets.qnn.compiler import compile_binary
 from llmc.targets.qnn.graph import static_graph
 from llmc.targets.qnn.grids import cache_grid
+from llmc.targets.qnn.options import OPTIONS, SHARE_WEIGHTS
 from llmc.targets.qnn.rules import RULES
 from llmc.targets.qnn.storage import lay_out
 from llmc.targets.weight_files import WeightFiles
@@ -43,10 +44,10 @@ _EMULATOR_SECONDS = 300
 
 class QnnTarget(Target):
     name = "qnn"
-    uses_share_weights = True
     precisions = (Precision.A16W4, Precision.A16W8)
     socs = tuple(CHIPS)
     cache_precisions = ("int8",)
+    own_options = OPTIONS
     packages = ("onnx", "onnxruntime", PACKAGE)
 
     def __init__(self, options: ExportOptions) -> None:
@@ -58,7 +59,7 @@ class QnnTarget(Target):
                 f"Target qnn needs Qualcomm's compiler, from the package {PACKAGE}, which is not installed. "
                 'Run `pip install ".[qnn]"` in llmc\'s source folder.'
             ) from None
-        self._unemulated: tuple[str, ...] = ()  # the stages that the export's check has no time to emulate
+        self.share_weights = SHARE_WEIGHTS.of(options)
         if not self.chosen_socs:
             log.info(
                 "No Qualcomm chip is named, so the device compiles the qnn graphs each time it loads them. "
@@ -98,7 +99,6 @@ class QnnTarget(Target):
         return [ShrinkFirstToken(positions), BalanceCache(positions), ObserveRanges(), *staging]
 
     def build(self, program: Program) -> Build:
-        self._unemulated = _too_slow_to_emulate(program)
         files, interfaces = lay_out(program), stage_interfaces(program, self.state_layout())
         jobs, stages, shared = files.jobs(), [], []
         for stage in program.stages:
@@ -109,9 +109,9 @@ class QnnTarget(Target):
             jobs.append(Job(f"{stage.name} graphs", write, tuple(portable.values()), size=size, work=0.2))
 
             chips = () if stage.role == "embedding" else self.chosen_socs
-            binaries = {stage.name: names} if self.options.share_weights else {n: {s: n} for s, n in names.items()}
+            binaries = {stage.name: names} if self.share_weights else {n: {s: n} for s, n in names.items()}
             jobs += [_compile_job(stage, files, *binary, chip) for chip in chips for binary in binaries.items()]
-            if chips and self.options.share_weights and len(names) > 1:
+            if chips and self.share_weights and len(names) > 1:
                 shared.append(stage.name)
             listed = []
             for shape, name in names.items():
@@ -127,17 +127,27 @@ class QnnTarget(Target):
 
     def checking(self) -> Checking:
         if is_emulated():
-            return Checking(_TOLERANCE, "npu", _CHECKED_TOKENS, self._emulation_note(), cpu_stages=self._unemulated)
+            return Checking(_TOLERANCE, "npu", _CHECKED_TOKENS, self._emulation_note())
         if npu_device():
             return Checking(_TOLERANCE, "npu", note="Run on this machine's NPU. Other chips' binaries were not run.")
         note = "This machine has no Qualcomm NPU and no emulator, so only the portable graphs ran, on the CPU."
         return Checking(_TOLERANCE, note=note)
 
+    def checking_for(self, program: Program, build: Build) -> Checking:
+        checking = self.checking()
+        if not is_emulated() or not (unemulated := _too_slow_to_emulate(program)):
+            return checking
+        note = (
+            f"{checking.note} To save time, {', '.join(unemulated)} ran as portable graphs on the CPU instead. "
+            "`llmc verify --device npu` emulates every stage."
+        )
+        return replace(checking, note=note, cpu_stages=unemulated)
+
     def _emulation_note(self) -> str:
         notes = ["Checked on Qualcomm's emulator, not on a chip."]
         if not self.chosen_socs:
             notes.append("No chip was named, so there are no binaries: the portable graphs were compiled at load.")
-        elif self.options.share_weights:
+        elif self.share_weights:
             notes.append(
                 f"Binaries that share weights between shapes were only compiled, for {', '.join(self.chosen_socs)}. "
                 f"The emulator cannot load them, so it ran the same graphs compiled singly for {self.chosen_socs[0]}."
@@ -146,11 +156,6 @@ class QnnTarget(Target):
             first, *others = self.chosen_socs
             notes.append(f"It ran the binaries for {first}.")
             notes += [f"Those for {', '.join(others)} were only compiled."] if others else []
-        if self._unemulated:
-            notes.append(
-                f"To save time, {', '.join(self._unemulated)} ran as portable graphs on the CPU instead. "
-                "`llmc verify --device npu` emulates every stage."
-            )
         return " ".join(notes)
 
     def engine_memory(self, stage: Stage) -> int:
