@@ -10,7 +10,7 @@ from llmc.compiler.ir_dump import IrDump
 from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
-from llmc.exporter.targets import check_support
+from llmc.exporter.targets import check_further_inputs, check_support
 from llmc.inputs.options import ExportOptions, PassSpec
 from llmc.passes.fuse import Fuse
 from llmc.passes.legalize import Legalize
@@ -92,7 +92,9 @@ def compile_program(
         for target in targets
     ]
     check_support(staged)
-    lowered = [Lowered(target, program, target.build(program)) for target, program in staged]
+    for _, stages in staged:
+        check_further_inputs(stages, options.verify)
+    lowered = [Lowered(target, stages, target.build(stages)) for target, stages in staged]
     if last_run:
         custom.warn_of_idle(context.planning)
     return Compilation(traced, float_program, program, quantized, lowered)

@@ -66,6 +66,24 @@ def check_support(programs: Sequence[tuple[Target, Program]]) -> None:
         )
 
 
+def check_further_inputs(program: Program, verify: bool) -> None:
+    """Refuses further inputs that a session, or the closing check, would have no values for."""
+    given: set[str] = set()
+    for stage in program.stages:
+        for name in stage.graph.further_inputs:
+            if name not in given:
+                raise UnsupportedError(
+                    f"Stage {stage.name} reads the input {name}, and a session feeds only token ids. "
+                    f"The pass that adds it must also give an earlier stage an output named {name}."
+                )
+            if verify:
+                raise UnsupportedError(
+                    f"Stage {stage.name} reads the value {name}, and verification passes only the hidden state "
+                    "between stages. Export with --no-verify."
+                )
+        given |= stage.graph.further_outputs.keys()
+
+
 def _lack(node: Node, capabilities: Capabilities) -> str | None:
     if node.op not in capabilities.ops:
         return f"it has no op {node.op}"

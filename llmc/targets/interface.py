@@ -36,6 +36,11 @@ class StateLayout:
     hidden_output: str = "hidden"  # for formats in which an output cannot share an input's name
 
 
+def value_port(name: str) -> str:
+    """The port of a graph's further input or output. The prefix keeps it apart from every other port."""
+    return f"value_{name}"
+
+
 def ring_slack(window: int) -> int:
     """How many positions a ring holds beyond its window, so that a rejected draft or an edited reply can go back."""
     return max(window // 8, min(window, 32))
@@ -108,7 +113,9 @@ def _stage_interface(stage: Stage, layout: StateLayout, declared: Sequence[State
         inputs += _window_ports("mask", states)
         inputs += _window_ports("distances", [state for state in states if state.slot in biased])
     output = PortEntry("logits", "logits") if stage.role == "head" else PortEntry(layout.hidden_output, "hidden")
-    return Interface([*inputs, *_state_inputs(states)], [output, *_state_outputs(keepers, states, layout)], states)
+    inputs += [PortEntry(value_port(name), "value") for name in graph.further_inputs]
+    outputs = [output, *(PortEntry(value_port(name), "value") for name in graph.further_outputs)]
+    return Interface([*inputs, *_state_inputs(states)], [*outputs, *_state_outputs(keepers, states, layout)], states)
 
 
 def _window_ports(role: Role, states: Sequence[State]) -> list[PortEntry]:

@@ -67,7 +67,7 @@ def _streaming_memory(program: Program, tokens: int) -> int:
     nodes = [node for graph in body_and_head(program)[0] for node in graph]
     widest = max(node.shape[0] * tokens if node.op == "attention" else node.size for node in nodes)
     # A matrix that was rotated or transposed is one tile, and is held beside its source.
-    matrices = [node.weight for node in program.find("linear")]
+    matrices = [weight for node in program.find() if node.traits.matrices for weight in node.matrices.values()]
     tiles = max(
         max(_LIVE_TILES * min(matrix.size, _TILE), _LIVE_COPIES * min(matrix.size, matrix.tile_rows * matrix.shape[1]))
         for matrix in matrices
@@ -77,4 +77,4 @@ def _streaming_memory(program: Program, tokens: int) -> int:
 
 def _cache_memory(graph: Graph, item: Lowered) -> int:
     positions = sum({window.shape.cache for window in probe_windows(item.target)})
-    return _FLOAT * positions * sum(part.size for node in graph.find("attention") for part in node.inputs[1:])
+    return _FLOAT * positions * sum(state.source.size for node in graph for state in node.states)

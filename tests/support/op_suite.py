@@ -90,12 +90,12 @@ def side_by_side(results):
     return Graph(Node("linear", (joined,), weights={"weight": ArrayWeight(torch.eye(joined.size))}))
 
 
-def lower(folder, target, graph):
+def lower(folder, target, graph, passes=()):
     """Returns the quantized graph, and an engine on the target's files for it."""
     sequences = [random_ids(POSITIONS, seed, VOCABULARY) for seed in range(8)]
     context = replace(calibrating_context(folder / "cache", sequences), capabilities=target.capabilities())
     quantized = run_passes(Program.of(graph), [Quantize(Formats(target.options.precision.weight_bits), False)], context)
-    program = run_target_passes(quantized, target, CustomPasses([]), context)
+    program = run_target_passes(quantized, target, CustomPasses(passes, [target]), context)
     check_support([(target, program)])
     build = target.build(program)
     (folder / target.name).mkdir()

@@ -59,7 +59,8 @@ def unseen_tables(graph: Graph, seen: int) -> list[Weight]:
     table that stays constant are left out.
     """
     is_plain = cache(_is_plain_rotation)
-    tables = [table for table in {node.weight: None for node in graph.find("position")} if _changes(table, seen)]
+    others = (table for node in graph if node.op != "rope" for table in node.position_tables.values())
+    tables = [table for table in dict.fromkeys(others) if _changes(table, seen)]
     for node in graph.find("rope"):
         cos, sin = node.weights["cos"], node.weights["sin"]
         if cos.rows > seen and not is_plain(cos, sin):

@@ -22,7 +22,7 @@ def lowering_memory(stage: Stage, form: Form) -> int:
     """The weights as they were read, their serialized copy, and the largest once more while it is packed and hashed."""
     held = [_held_bytes(weight, stage, form) for weight in stage.graph.weights]
     copies = 3 if form.kernels == "delegate" else 1
-    passing = max(held) * (3 if form.kernels != "portable" and stage.role != "embedding" else 1)
+    passing = max(held, default=0) * (3 if form.kernels != "portable" and stage.role != "embedding" else 1)
     nodes = _node_count(stage) * _NODE_MEMORY[form.kernels]
     return _WORKER + copies * sum(held) + stage.weight_bytes + passing + nodes
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 
 from llmc.bundle.ports import Interface
-from llmc.compiler.ir import Node, Stage
+from llmc.compiler.ir import MAIN, Node, Stage
 from llmc.shapes import Shape
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.form import Form
 from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.rules import RULES
 from llmc.targets.executorch.values import Method, Value
+from llmc.targets.interface import value_port
 
 _NOT_ROUNDED = ("constant", "reshape", "transpose", "slice")
 
@@ -26,11 +27,13 @@ def lower(stage: Stage, shape: Shape, interface: Interface, form: Form, constant
             lowering.rounded_as(node, value) if node.dtype == "float" and node.op not in _NOT_ROUNDED else value
         )
     lowering.outputs[interface.main_output] = lowered[stage.graph.output]
+    lowering.outputs |= {value_port(name): lowered[node] for name, node in stage.graph.further_outputs.items()}
     inputs = [lowering.inputs[port.name] for port in interface.inputs]
     return Method(inputs, [lowering.outputs[port.name] for port in interface.outputs])
 
 
 def _input(lowering: Lowering, node: Node) -> Value:
-    if node.shape:
-        return lowering.input(lowering.interface.main_input, (lowering.shape.tokens, *node.shape))
-    return lowering.input(lowering.interface.main_input, (lowering.shape.tokens,), torch.int64)
+    port = lowering.interface.main_input if node.attrs["name"] == MAIN else value_port(node.attrs["name"])
+    return lowering.input(
+        port, (lowering.shape.tokens, *node.shape), torch.int64 if node.dtype == "int" else torch.float32
+    )

@@ -9,11 +9,14 @@ import numpy as np
 from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Program, Stage
 from llmc.shapes import Shape
+from llmc.targets.interface import value_port
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.kv_cache import OneSequence
 from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.rules import RULES
 from llmc.targets.weight_files import WeightFiles
+
+_TYPES = {"float": np.float32, "int": np.int64}
 
 
 def static_graph(
@@ -23,8 +26,14 @@ def static_graph(
     width = stage.graph.input.shape
     x = builder.input(interface.main_input, np.float32 if width else np.int32, (shape.tokens, *width))
     cache = OneSequence(builder, interface, x, shape.tokens, shape.cache)
-    y = Lowering(RULES, builder, files, int8_activations, cache).run(stage.graph, builder.reshape(x, 1, -1, *width))
+    lowering = Lowering(RULES, builder, files, int8_activations, cache)
+    for name, node in stage.graph.further_inputs.items():
+        given = builder.input(value_port(name), _TYPES[node.dtype], (shape.tokens, *node.shape))
+        lowering.named[name] = builder.reshape(given, 1, -1, *node.shape)
+    y = lowering.run(stage.graph, builder.reshape(x, 1, -1, *width))
     _finish(builder, y, interface.main_output, (shape.tokens, stage.graph.output.size))
+    for name, node in stage.graph.further_outputs.items():
+        _finish(builder, lowering.named[name], value_port(name), (shape.tokens, *node.shape), node.dtype)
     return builder
 
 
@@ -60,5 +69,5 @@ def lower_head(lowering: Lowering, program: Program, hidden: str) -> str:
     return slices[0] if len(slices) == 1 else lowering.builder.op("Concat", *slices, axis=2)
 
 
-def _finish(builder: OnnxBuilder, value: str, name: str, shape: Sequence[int | str]) -> None:
-    builder.node("Squeeze", [value, builder.constant([0])], [builder.output(name, np.float32, shape)])
+def _finish(builder: OnnxBuilder, value: str, name: str, shape: Sequence[int | str], dtype: str = "float") -> None:
+    builder.node("Squeeze", [value, builder.constant([0])], [builder.output(name, _TYPES[dtype], shape)])

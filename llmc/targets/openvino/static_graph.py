@@ -8,6 +8,7 @@ from llmc.bundle.ports import Interface
 from llmc.bundle.state import State
 from llmc.compiler.ir import Node, Stage
 from llmc.shapes import Shape
+from llmc.targets.interface import value_port
 from llmc.targets.openvino.attention import by_head, masked
 from llmc.targets.openvino.builder import ELEMENT_TYPES, IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
@@ -22,8 +23,15 @@ def static_graph(
     x = builder.input(interface.main_input, "f32" if width else "i32", (shape.tokens, *width))
     cache = _ReturnedCache(builder, files, interface, shape, masked_score)
     lowering = Lowering(RULES, builder, files, cache, shape.tokens > 1)
+    for name, node in stage.graph.further_inputs.items():
+        given = builder.input(value_port(name), "i32" if node.dtype == "int" else "f32", (shape.tokens, *node.shape))
+        lowering.named[name] = builder.unsqueeze(given, 0)
     y = builder.reshape(lowering.run(stage.graph, builder.unsqueeze(x, 0)), shape.tokens, stage.graph.output.size)
     builder.output(interface.main_output, y)
+    for name, node in stage.graph.further_outputs.items():
+        # A layer of its own carries the name: the value may be another output too.
+        port, sizes = value_port(name), builder.constant([shape.tokens, *node.shape])
+        builder.output(port, builder.op("Reshape", lowering.named[name], sizes, name=port, special_zero=False))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 from llmc.compiler.weights import Weight, origin
 from llmc.targets.onnx.builder import OnnxBuilder
-from llmc.targets.qnn.grids import Affine, constant_grid, weight_grid
+from llmc.targets.qnn.grids import INDICES, Affine, constant_grid, weight_grid
 from llmc.targets.weight_files import WeightFiles
 
 _OPSET, _IR_VERSION = 23, 11  # the first with RMSNormalization
@@ -38,12 +38,18 @@ class IntegerBuilder:
         self._filled: dict[tuple[float, int], Value] = {}
 
     def quantize(self, name: str, grid: Affine) -> Value:
+        if grid == INDICES:
+            return Value(name, grid)
         if self.on_host:
             return Value(name, grid, is_float=True)
         return Value(self.onnx.op("QuantizeLinear", name, *self._parameters(grid)), grid)
 
     def floats(self, x: Value) -> str:
-        return x.name if x.is_float else self.onnx.op("DequantizeLinear", x.name, *self._parameters(x.grid))
+        return (
+            x.name
+            if x.is_float or x.grid == INDICES
+            else self.onnx.op("DequantizeLinear", x.name, *self._parameters(x.grid))
+        )
 
     def op(self, op: str, grid: Affine, *inputs: Value | str, **attrs: Any) -> Value:
         """An input that is a plain name is passed as it is."""
@@ -58,9 +64,10 @@ class IntegerBuilder:
         return Value(output, grid)
 
     def finish(self, x: Value, name: str, shape: Sequence[int]) -> None:
-        """Makes `x` a float output."""
-        x, output = self.reshape(x, *shape), self.onnx.output(name, np.float32, shape)
-        if x.is_float:
+        """Makes `x` an output, of floats or of indices."""
+        indices = x.grid == INDICES
+        x, output = self.reshape(x, *shape), self.onnx.output(name, np.int32 if indices else np.float32, shape)
+        if x.is_float or indices:
             self.onnx.node("Identity", [x.name], [output])
         else:
             self.onnx.node("DequantizeLinear", [x.name, *self._parameters(x.grid)], [output])

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from llmc.bundle.ports import Interface
-from llmc.compiler.ir import Node, Stage
+from llmc.compiler.ir import MAIN, Node, Stage
 from llmc.shapes import Shape
+from llmc.targets.interface import value_port
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.qnn.builder import IntegerBuilder, Value
-from llmc.targets.qnn.grids import Affine, activation_grid
+from llmc.targets.qnn.grids import activation_grid
 from llmc.targets.qnn.lowering import Lowering
 from llmc.targets.qnn.rules import RULES
 from llmc.targets.weight_files import WeightFiles
@@ -23,12 +24,16 @@ def static_graph(stage: Stage, shape: Shape, interface: Interface, files: Weight
         values[node] = rule(lowering, node, *(values[item] for item in node.inputs))
     output = stage.graph.output
     lowering.builder.finish(values[output], interface.main_output, (shape.tokens, output.size))
+    for name, node in stage.graph.further_outputs.items():
+        lowering.builder.finish(values[node], value_port(name), (shape.tokens, *node.shape))
     return lowering.builder.onnx
 
 
 def _input(lowering: Lowering, node: Node) -> Value:
-    builder, tokens, name = lowering.builder, lowering.shape.tokens, lowering.interface.main_input
-    if not node.shape:
-        return Value(builder.onnx.input(name, np.int32, [tokens]), Affine(1.0, 0, np.int32))
-    hidden = builder.onnx.input(name, np.float32, (tokens, *node.shape))
-    return lowering.shaped(builder.quantize(hidden, activation_grid(node)), node.shape)
+    builder, name = lowering.builder, node.attrs["name"]
+    port = lowering.interface.main_input if name == MAIN else value_port(name)
+    given = builder.onnx.input(
+        port, np.int32 if node.dtype == "int" else np.float32, (lowering.shape.tokens, *node.shape)
+    )
+    x = builder.quantize(given, activation_grid(node))
+    return lowering.shaped(x, node.shape) if node.shape else x

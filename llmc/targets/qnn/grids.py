@@ -52,9 +52,13 @@ class Affine:
 
 # The NPU fixes these: for sigmoid and softmax, and for tanh.
 PROBABILITY, SIGNED_UNIT = Affine(2.0**-16, 0), Affine(2.0**-15, 2**15)
+# Token ids and indices are plain integers, which are never quantized.
+INDICES = Affine(1.0, 0, np.int32)
 
 
 def activation_grid(node: Node) -> Affine:
+    if node.dtype == "int":
+        return INDICES
     assert node.range
     return Affine.covering(HEADROOM * node.range.low, HEADROOM * node.range.high)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from llmc.compiler.ir import Node
 from llmc.targets.composite import lower_parts
 from llmc.targets.qnn import attention, matrices
 from llmc.targets.qnn.builder import Value
-from llmc.targets.qnn.grids import PROBABILITY, SIGNED_UNIT, Affine, activation_grid
+from llmc.targets.qnn.grids import INDICES, PROBABILITY, SIGNED_UNIT, Affine, activation_grid
 from llmc.targets.qnn.lowering import Lowering
 
 Rule = Callable[..., Value]  # (lowering, node, *inputs)
@@ -40,6 +42,29 @@ def _reduction(op: str) -> Rule:
         return lowering.builder.op(op, activation_grid(node), x, axes)
 
     return rule
+
+
+def _top_k(lowering: Lowering, node: Node, x: Value) -> Value:
+    builder, onnx = lowering.builder, lowering.builder.onnx
+    values, indices = onnx.fresh_name(), onnx.fresh_name()
+    onnx.node("TopK", [builder.floats(x), onnx.constant([node.attrs["k"]])], [values, indices], axis=-1)
+    builder.quantize(values, x.grid)  # completes the group that the compiler turns into one integer op
+    return Value(onnx.cast(indices, np.int32), INDICES)
+
+
+def _gather(lowering: Lowering, node: Node, x: Value, indices: Value) -> Value:
+    return lowering.builder.op("GatherElements", x.grid, x, indices, axis=len(node.shape) + 1)
+
+
+def _to_float(lowering: Lowering, node: Node, x: Value) -> Value:
+    return lowering.builder.quantize(lowering.builder.onnx.cast(x.name, np.float32), activation_grid(node))
+
+
+def _to_int(lowering: Lowering, node: Node, x: Value) -> Value:
+    """A cast truncates, so the value is first rounded, onto a grid of whole numbers."""
+    builder = lowering.builder
+    whole = builder.convert(x, Affine(1.0, min(max(0, round(-x.grid.low)), 2**15)))
+    return Value(builder.onnx.cast(builder.floats(whole), np.int32), INDICES)
 
 
 def _slice(lowering: Lowering, node: Node, x: Value) -> Value:
@@ -76,4 +101,8 @@ RULES: dict[str, Rule] = {
     "sum": _reduction("ReduceSum"),
     "max": _reduction("ReduceMax"),
     "softmax": _direct("Softmax", PROBABILITY, axis=-1),
+    "top_k": _top_k,
+    "gather": _gather,
+    "to_float": _to_float,
+    "to_int": _to_int,
 }
