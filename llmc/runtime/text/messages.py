@@ -12,6 +12,7 @@ from llmc.errors import InputError
 Messages = Sequence[Mapping[str, Any]]
 
 MAX_INPUT_CHARACTERS = 2**24
+MAX_DEPTH = 100
 VALUE_COST = 64  # each string, number, list and object counts as this many characters, besides its text
 
 TOOL_ROLES = frozenset({"tool", "ipython", "function", "observation"})
@@ -31,12 +32,12 @@ def plain_messages(messages: Messages) -> list[dict[str, Any]]:
     if not isinstance(messages, Sequence) or not messages:
         raise InputError(f"A chat needs at least one message, and each needs a role. {_EXPECTED}")
     copier = _Copier()
-    return [copier.copy_whole(_checked(message, number)) for number, message in enumerate(messages, 1)]
+    return [copier.copy(_checked(message, number)) for number, message in enumerate(messages, 1)]
 
 
 def plain_data(value: Any) -> Any:
     """Returns a copy of something else that a template is given, such as the tools."""
-    return _Copier().copy_whole(value)
+    return _Copier().copy(value)
 
 
 def is_text_part(part: Any) -> bool:
@@ -112,22 +113,22 @@ class _Copier:
     def __init__(self) -> None:
         self._room = MAX_INPUT_CHARACTERS
 
-    def copy_whole(self, value: Any) -> Any:
-        try:
-            return self._copy(value)
-        except RecursionError:
-            raise InputError(f"Chat messages are nested too deeply, or hold themselves. {_EXPECTED}") from None
-
-    def _copy(self, value: Any) -> Any:
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise InputError(f"Chat messages are nested over {MAX_DEPTH} deep, or hold themselves. {_EXPECTED}")
         self._room -= VALUE_COST + (len(value) if isinstance(value, str) else 0)
         if self._room < 0:
             raise _too_large()
         if isinstance(value, str):
             return str.__str__(value)  # an enumeration's member becomes its text
-        if value is None or isinstance(value, int | float):
+        if value is None or isinstance(value, bool):
             return value
+        if isinstance(value, int | float):
+            return int(value) if isinstance(value, int) else float(value)
         if isinstance(value, list | tuple):
-            return [self._copy(item) for item in value]
+            return [self.copy(item, depth + 1) for item in value]
         if isinstance(value, Mapping):
-            return {self._copy(key if isinstance(key, str) else str(key)): self._copy(value[key]) for key in value}
+            return {
+                self.copy(key if isinstance(key, str) else str(key)): self.copy(value[key], depth + 1) for key in value
+            }
         raise InputError(f"Chat messages must hold plain data, not {type(value).__name__}. {_EXPECTED}")

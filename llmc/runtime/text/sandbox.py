@@ -1,6 +1,7 @@
 """Renders chat templates as transformers does, in Jinja's sandbox.
 
-Run as a script, it answers one JSON request a line. It imports nothing of llmc's, so that it starts quickly.
+Run as a script, it reads pickled requests, and answers each with a line `OUTCOME BYTES` and that much UTF-8. It imports
+nothing of llmc's, so that it starts quickly.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import faulthandler
 import json
 import mmap
 import os
+import pickle
 import sys
 from datetime import datetime
 from functools import lru_cache
@@ -106,22 +108,27 @@ def limit_memory(allowance: int) -> None:
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
-def _serve(memory: int) -> None:
-    def reply(*result: str) -> None:
-        sys.stdout.buffer.write(json.dumps(result, ensure_ascii=False).encode("utf-8", "surrogatepass") + b"\n")
-        sys.stdout.buffer.flush()
+def _reply(outcome: str, text: str) -> None:
+    data = text.encode("utf-8", "surrogatepass")
+    sys.stdout.buffer.writelines([f"{outcome} {len(data)}\n".encode(), data])
+    sys.stdout.buffer.flush()
 
+
+def _serve(memory: int) -> None:
     # Written ahead, because no memory may be left to build it.
-    out_of_memory = json.dumps(["overstepped", f"it needed more than {memory >> 20} MiB of memory"]).encode() + b"\n"
+    cause = f"it needed more than {memory >> 20} MiB of memory"
+    out_of_memory = f"overstepped {len(cause)}\n{cause}".encode()
     limit_memory(memory)
-    reply("ready", "")
+    _reply("ready", "")
     try:
-        for line in sys.stdin.buffer:
-            seconds, source, variables = json.loads(line)
+        while True:
+            seconds, source, variables = pickle.load(sys.stdin.buffer)
             # This watchdog needs no interpreter lock, so it also ends one long call into C, and an orphaned process.
             faulthandler.dump_traceback_later(seconds, exit=True)
-            reply(*answer(source, variables))
+            _reply(*answer(source, variables))
             faulthandler.cancel_dump_traceback_later()
+    except EOFError:
+        return
     except MemoryError:
         os.write(sys.stdout.fileno(), out_of_memory)
 

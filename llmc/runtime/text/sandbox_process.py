@@ -6,9 +6,9 @@ operating system can stop all of them.
 
 from __future__ import annotations
 
-import json
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -44,7 +44,6 @@ class SandboxProcess:
             return *answer(source, variables), 0.0
         if seconds <= 0:
             return "late", "", 0.0
-        request = json.dumps([seconds, source, variables], ensure_ascii=False).encode("utf-8", "surrogatepass")
         if self._owner != os.getpid():  # a fork must not share its parent's pipes
             self._lock, self._process, self._owner = threading.Lock(), None, os.getpid()
         with self._lock:
@@ -53,11 +52,10 @@ class SandboxProcess:
                 if self._process is None or self._process.poll() is not None:
                     self._start()
                 began = time.monotonic()
-                line = self._exchange(request)
+                outcome, text = self._exchange((seconds, source, variables))
                 spent = time.monotonic() - began
-                if not line.endswith(b"\n"):
+                if not outcome:
                     return ("late", "", spent) if spent >= seconds else ("overstepped", "it crashed Python", spent)
-                outcome, text = json.loads(line)
                 return outcome, text, spent
             finally:
                 # After an interruption, the next request would read this one's answer.
@@ -81,16 +79,20 @@ class SandboxProcess:
         self._stop = weakref.finalize(self, _stop, process, os.getpid())
         assert process.stdout
         for line in process.stdout:  # a site's start-up files may print
-            if line.endswith(b'["ready", ""]\n'):
+            if line.endswith(b"ready 0\n"):
                 return
         raise Error(f"The process that renders chat templates did not start. Check that {command[0]} has jinja2.")
 
-    def _exchange(self, request: bytes) -> bytes:
+    def _exchange(self, request: tuple[float, str, dict[str, Any]]) -> tuple[str, str]:
+        """Returns the outcome and its text, both empty if the process ended first. No answer is ever unpickled."""
         assert self._process and self._process.stdin and self._process.stdout
         with suppress(OSError):  # it has ended, and what it wrote last says why
-            self._process.stdin.writelines([request, b"\n"])
+            pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
-        return self._process.stdout.readline()
+        outcome, _, size = self._process.stdout.readline().partition(b" ")
+        if not size.endswith(b"\n") or len(data := self._process.stdout.read(int(size))) < int(size):
+            return "", ""
+        return outcome.decode(), data.decode("utf-8", "surrogatepass")
 
 
 def _stop(process: subprocess.Popen[bytes], owner: int) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from http import HTTPMethod, HTTPStatus
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,14 @@ def test_a_tools_result_may_be_any_json(tokenizer_with, name):
 def test_a_template_that_reads_an_object_gets_it_as_in_transformers(tokenizer_with):
     turn = "{% if m.content is mapping %}{% for k, v in m.content.items() %}{{ k }}={{ v }};{% endfor %}{% endif %}"
     assert tokenizer_with(turn).render_chat(with_result(RESULT)) == "[][][sky=grå;degrees=21.5;]"
+
+
+def test_deep_nesting_is_refused_and_an_enumeration_is_its_value(tokenizer_with):
+    tokenizer, nested = tokenizer_with(WANT_STRINGS["dumps"]), []
+    nested.append(nested)
+    with pytest.raises(InputError, match="nested"):
+        tokenizer.render_chat(with_result(nested))
+    assert tokenizer.render_chat(with_result([HTTPStatus.OK, HTTPMethod.GET])) == '[Ask][][[200, "GET"]]'
 
 
 def test_a_role_that_the_template_leaves_out_is_reported_once(tokenizer_with, caplog):
