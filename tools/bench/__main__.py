@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, defaults, devices, exporting, running
+from tools.bench import accuracy, defaults, devices, exporting, refusals, running
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -19,6 +19,7 @@ SECTIONS = {
     **{f"accuracy-{size}": partial(accuracy.by_method, size=size) for size in MODELS},
     "group-sizes": defaults.group_sizes,
     "shapes": defaults.shapes,
+    "refusals": refusals.refusals,
     "openvino": accuracy.on_openvino,
     "sizes": accuracy.by_size,
     "calibration": accuracy.calibration_cost,

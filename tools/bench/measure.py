@@ -36,9 +36,9 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
 
 
 def measure(
-    command: Sequence[object], extra: Mapping[str, str] | None = None, kill_at: float | None = None
+    command: Sequence[object], extra: Mapping[str, str] | None = None, kill_at: float | None = None, status: int = 0
 ) -> Measurement:
-    """With `kill_at`, the command gets SIGKILL after that many seconds."""
+    """With `kill_at`, the command gets SIGKILL after that many seconds. Otherwise it must exit with `status`."""
     words = [str(word) for word in command]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
@@ -55,7 +55,7 @@ def measure(
         seconds = time.perf_counter() - began
         output.seek(0)
         errors.seek(0)
-        if process.returncode and not kill_at:
+        if process.returncode != status and not kill_at:
             raise RuntimeError(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
         return Measurement(seconds, peak / 2**20, output.read())
 
