@@ -66,11 +66,9 @@ class AppendBuffer(Buffer):
             self._hold(held, rows)
         self._clear_from(start)
         self._make_room(start, end)
-        self._end = end
 
     def store(self, output: np.ndarray, start: int, end: int) -> None:
-        for slots, rows in self._places(start, end):
-            self._live[:, :, slots] = output[:, :, rows]
+        self._write(output, start, end)
 
     def can_resume(self, position: int) -> bool:
         oldest_needed = max(position - self.declared.window + 1, 0) if self.declared.window else 0
@@ -123,14 +121,18 @@ class AppendBuffer(Buffer):
         """Runs of slots for these positions, each with its rows counted from `start`."""
         yield slice(self.slot(start), self.slot(start) + end - start), slice(0, end - start)
 
+    def _write(self, output: np.ndarray, start: int, end: int) -> None:
+        for slots, rows in self._places(start, end):
+            self._live[:, :, slots] = output[:, :, rows]
+
     def _make_room(self, start: int, end: int) -> None:
-        pass
+        self._end = end
 
     def _hold(self, position: int, rows: np.ndarray) -> None:
         """Fills an empty array with the rows that end at `position`."""
         rows = rows[:, :, max(rows.shape[2] - self._live.shape[2], 0) :]
         self._first = position - rows.shape[2]
-        self.store(rows, self._first, position)
+        self._write(rows, self._first, position)
         self._end = position  # last, so that an interrupt leaves a buffer that is known to be empty
 
     def _clear_from(self, start: int) -> None:
@@ -145,6 +147,10 @@ class RingBuffer(AppendBuffer):
     """The KV cache of a sliding window, with position p in slot p modulo the capacity."""
 
     keeps_history = False
+
+    def store(self, output: np.ndarray, start: int, end: int) -> None:
+        self._first, self._end = max(self._first, end - self._live.shape[2]), end
+        self._write(output, start, end)
 
     def slot(self, position: int) -> int:
         return position % self._live.shape[2]
@@ -163,7 +169,7 @@ class RingBuffer(AppendBuffer):
             position += count
 
     def _make_room(self, start: int, end: int) -> None:
-        self._first = max(self._first, end - self._live.shape[2])
+        """The oldest positions stay until `store`, because every layer that shares the ring still reads them."""
 
 
 class ShiftingBuffer(AppendBuffer):
@@ -183,6 +189,7 @@ class ShiftingBuffer(AppendBuffer):
             rows = self._live[:, :, self.slot(first) : self.slot(self._end)].copy()
             self._clear_from(0)
             self._hold(first + rows.shape[2], rows)
+        self._end = end
 
 
 class RecurrentBuffer(Buffer):

@@ -49,6 +49,9 @@ def variable_layout(options: ExportOptions) -> StateLayout:
 def device_properties(options: ExportOptions, program: Program) -> dict[str, dict[str, str]]:
     """The properties that llmc's engine compiles with."""
     precision, cache = options.precision, {"KV_CACHE_PRECISION": _CACHE_PROPERTY[variable_precision(options)]}
+    if options.cache_precision == "int8":
+        # Scales by channel would round a block's earlier keys again at every step, so going back could not be exact.
+        cache["KEY_CACHE_QUANT_MODE"] = "BY_TOKEN"
     return {
         "cpu": {"INFERENCE_PRECISION_HINT": "f32", **runtime_options(options, program), **cache},
         "gpu": {"INFERENCE_PRECISION_HINT": "f32" if precision == Precision.FP32 else "f16"},

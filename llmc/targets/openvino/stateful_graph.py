@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from llmc.bundle.ports import Interface, PortEntry
 from llmc.bundle.state import State
 from llmc.compiler.ir import Node, Program
@@ -39,6 +41,8 @@ def flexible_graph(
 ) -> None:
     """Writes the graph for one sequence. Logits start at the row that the input `first_kept` gives."""
     cache = StateCache(builder, files, interface, masked_score)
+    slots = Counter(node.attrs["slot"] for node in program.find() if node.states)
+    cache.shared_slots = {slot for slot, layers in slots.items() if layers > 1}
     lowering, x = Lowering(RULES, builder, files, cache), cache.ids
     first_kept = builder.input(interface.name("first_kept"), "i64", [1])
 
@@ -61,6 +65,7 @@ class StateCache:
         names = interface.name("ids"), "attention_mask", interface.name("positions")
         self.ids, self.live, self._positions = (builder.input(name, "i64", (FREE, FREE)) for name in names)
         self._beams = builder.input("beam_idx", "i32", [FREE])
+        self.shared_slots: set[int] = set()  # those that several layers keep
         self._appended: dict[str, Value] = {}
 
     def positions(self) -> Value:
@@ -69,19 +74,22 @@ class StateCache:
     def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
         builder, scale = self.builder, self.builder.scalar(node.attrs["scale"])
         states = self.interface.states_in(node.attrs["slot"])
-        keys, values = (self._remembered(node, *pair) for pair in zip(states, (key, value), strict=True))
+        keys, values = (self._remembered(*pair) for pair in zip(states, (key, value), strict=True))
         bias = self._bias(node, states[0])
         sinks = [by_head(builder, self.files, node.weights["sinks"])] if "sinks" in node.weights else []
-        if not node.attrs["softcap"]:
+        if not node.attrs["softcap"] and node.attrs["slot"] not in self.shared_slots:
+            keys, values = (self._repeated(node, *pair) for pair in zip(states, (keys, values), strict=True))
             return builder.op("ScaledDotProductAttention", query, keys, values, bias, scale, *sinks, causal=False)
-        scores = masked(
-            builder, node, builder.matmul(builder.op("Multiply", query, scale), keys, transpose_b=True), bias
-        )
-        if not sinks:
-            return builder.matmul(builder.op("Softmax", scores, axis=3), values)
-        column = builder.op("ShapeOf", builder.slice(scores, 3, 0, 1), output_type="i64")
-        joined = builder.concat([builder.op("Broadcast", sinks[0], column, mode="numpy"), scores], 3)
-        return builder.matmul(builder.slice(builder.op("Softmax", joined, axis=3), 3, 1), values)
+        # No fused kernel takes these. Query heads that share a key head are stacked, so the cache is not repeated.
+        query = self._by_heads(builder.op("Multiply", query, scale), states[0].shape[0], node)
+        scores = self._by_heads(builder.matmul(query, keys, transpose_b=True), node.shape[0], node)
+        scores = masked(builder, node, scores, bias)
+        if sinks:
+            column = builder.op("ShapeOf", builder.slice(scores, 3, 0, 1), output_type="i64")
+            scores = builder.concat([builder.op("Broadcast", sinks[0], column, mode="numpy"), scores], 3)
+        shares = builder.op("Softmax", scores, axis=3)
+        shares = self._by_heads(builder.slice(shares, 3, 1) if sinks else shares, states[0].shape[0], node)
+        return self._by_heads(builder.matmul(shares, values), node.shape[0], node)
 
     def own_slots(self, x: Value, live: Value | None = None) -> Value:
         """The columns of [batch, slots] that belong to the step's tokens: the last ones."""
@@ -89,16 +97,23 @@ class StateCache:
         slots, one = builder.size(live or self.live, 1), builder.constant([1])
         return builder.op("Slice", x, builder.op("Subtract", slots, builder.size(self.ids, 1)), slots, one, one)
 
-    def _remembered(self, node: Node, state: State, new: Value) -> Value:
-        """Appends to a state, and returns all of it with a head for each query head. The plugins fuse all this away."""
-        builder, (heads, size) = self.builder, state.shape
+    def _by_heads(self, x: Value, heads: int, node: Node) -> Value:
+        """Regroups [batch, heads, rows, size] for another number of heads."""
+        return x if node.shape[0] == node.inputs[1].shape[0] else self.builder.reshape(x, 0, heads, -1, 0)
+
+    def _remembered(self, state: State, new: Value) -> Value:
+        """Appends to a state, unless an earlier layer has, and returns all of it."""
         if state.name not in self._appended:
             self._appended[state.name] = self._append(state, new)
-        present = self._appended[state.name]
+        return self._appended[state.name]
+
+    def _repeated(self, node: Node, state: State, x: Value) -> Value:
+        """Gives keys or values a head for each query head. The plugins fuse this away."""
+        builder, (heads, size) = self.builder, state.shape
         if heads == node.shape[0]:
-            return present
+            return x
         repeats = builder.constant([1, 1, node.shape[0] // heads, 1, 1])
-        repeated = builder.op("Broadcast", builder.unsqueeze(present, 2), repeats, mode="bidirectional")
+        repeated = builder.op("Broadcast", builder.unsqueeze(x, 2), repeats, mode="bidirectional")
         return builder.reshape(repeated, 0, node.shape[0], -1, size)
 
     def _append(self, state: State, new: Value) -> Value:

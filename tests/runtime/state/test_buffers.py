@@ -36,7 +36,8 @@ def test_a_step_sees_exactly_its_window_whatever_came_before(kind, steps):
         array = buffer.array(Port(state.tensor_shape(cache if end <= cache else CONTEXT), np.dtype(np.float32)))
         new = list(range(serial + 1, serial + 1 + count))
         text, serial = text[:start] + new, serial + count
-        buffer.prepare(array, start, end)
+        for _ in range(2):  # once by each stage that shares the state
+            buffer.prepare(array, start, end)
         if in_place:
             slot = buffer.slot(start)
             array[:, :, slot : slot + count] = rows(new)
