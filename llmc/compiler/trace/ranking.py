@@ -60,7 +60,7 @@ def max_(recorder: Recorder, x: Symbol, dim: Any = None, keepdim: bool = False) 
 def argmax(recorder: Recorder, x: Symbol, dim: int | None = None, keepdim: bool = False) -> Symbol:
     if dim is None:
         raise recorder.mixes_tokens("a reduction over tokens")
-    indices = _along(recorder, "top_k", dim, x, k=1)
+    _, indices = top_k(recorder, x, 1, dim)
     return indices if keepdim else layout.squeeze(recorder, indices, dim)
 
 

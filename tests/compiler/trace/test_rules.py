@@ -6,7 +6,7 @@ from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
 from llmc.errors import UnsupportedError
-from tests.support.tracing import assert_interpreted_as_transformers, traced
+from tests.support.tracing import assert_interpreted_as_transformers, assert_runs_as_transformers, export_fp32, traced
 
 
 def positions(x):
@@ -137,6 +137,21 @@ REFUSED = {
 def test_code_is_recorded_exactly(llama, monkeypatch, case):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", EXACT[case])
     assert_interpreted_as_transformers(llama)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "onnx",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("openvino", "onnx-genai", "openvino-genai", "executorch")
+        ),
+    ],
+)
+def test_a_traced_router_exports_and_matches_transformers(llama, monkeypatch, tmp_path, target):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", route)
+    assert_runs_as_transformers(export_fp32(llama, output=tmp_path / "bundle", targets=[target]), llama, target)
 
 
 @pytest.mark.parametrize("case", REFUSED)
