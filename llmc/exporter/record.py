@@ -13,12 +13,14 @@ from typing import Any
 
 from llmc.bundle.manifest import FileEntry, Manifest, SourceModel
 from llmc.bundle.towers import other_towers
+from llmc.compiler.cache import digest
 from llmc.compiler.structure import position_switch
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.custom_passes.description import described
 from llmc.exporter.planning import Preparation
+from llmc.inputs.calibration_sources import calibration_paths, shipped_sets
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.target_options import Catalog, Option
 from llmc.targets.base import Target
@@ -67,6 +69,13 @@ def _resolved_recipe(
         name = Path(path).name
         return {"name": name, "sha256": file_digest(Path(path))} if Path(path).is_file() else name
 
+    def calibration(source: str) -> Any:
+        if source.lower() in shipped_sets() or not Path(source).is_dir():
+            return file(source)
+        paths = (path for path in calibration_paths(source) if path.is_file())
+        digests = {path.relative_to(source).as_posix(): file_digest(path) for path in paths}
+        return {"name": Path(source).resolve().name, "sha256": digest(sorted(digests.items()))}
+
     def declared(option: Option) -> Any:
         return file(option.of(options)) if option.file(options) else described(option.of(options))
 
@@ -92,7 +101,7 @@ def _resolved_recipe(
     }
     if prepared.plan.calibration_tokens:
         recipe |= {
-            "calibration": file(options.calibration),
+            "calibration": calibration(options.calibration),
             "calibration_tokens": prepared.plan.calibration_tokens,
             "calibration_window": options.calibration_window or DEFAULT_WINDOW,
             "preformatter": options.preformatter and file(options.preformatter),

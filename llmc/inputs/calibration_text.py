@@ -66,6 +66,8 @@ def sample_calibration(
     found = read_records(source, reading)
     if template and not any(isinstance(record, Prompt) for record in found):
         log.warning("%s holds no prompts, so the preformatter %s is not used.", source, preformatter)
+    if template and template.unusable_input_form and any(isinstance(item, Prompt) and item.input for item in found):
+        log.warning('%s: "prompt_input" is not used, because it must hold {instruction} and {input}.', preformatter)
     _show(reading.warnings)
     if ".txt" in Path(source.lower()).suffixes:
         log.info("Reading %s as %s.", source, "running text" if isinstance(found[0], Text) else "a prompt a line")

@@ -16,6 +16,7 @@ MAX_PREFORMATTER_BYTES = 1 << 20
 class Preformatter:
     without_input: str
     with_input: str | None
+    unusable_input_form: bool = False
 
     def wrap(self, prompt: Prompt) -> str:
         """Return the prompt inside the template, then its reply. Braces in either stay as they are."""
@@ -40,5 +41,5 @@ def load_preformatter(path: Path) -> Preformatter:
         raise InputError(f'{path}: "prompt_no_input" has no {{instruction}}. Put that where each prompt should go.')
     with_input = fields.get("prompt_input")
     if not (isinstance(with_input, str) and "{instruction}" in with_input and "{input}" in with_input):
-        with_input = None
+        return Preformatter(template, None, unusable_input_form=bool(with_input))
     return Preformatter(template, with_input)

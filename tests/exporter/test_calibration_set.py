@@ -1,8 +1,10 @@
 import pytest
 
+import llmc
 from llmc.exporter import calibration_set
 from llmc.inputs.options import make_options
 from tests.support.calibration import CharTokenizer
+from tests.support.models import tiny_model
 
 
 @pytest.fixture
@@ -32,3 +34,15 @@ def test_a_long_text_is_not_blamed_for_the_limit_on_tokens(count_tokens, caplog)
 def test_a_short_text_is_named_and_filled_up(count_tokens, caplog):
     assert count_tokens(2, calibration_tokens=1024) > 600
     assert "text has only 130 tokens" in caplog.text and "added from the shipped set" in caplog.text
+
+
+def test_a_folder_calibrates_an_export_and_is_recorded_by_name_and_content(tmp_path):
+    model, table = tiny_model(tmp_path / "model"), tmp_path / "set/part/rows.csv"
+    table.parent.mkdir(parents=True)
+    recorded = []
+    for answer in ("yes", "no"):
+        table.write_text("question;answer\n" + f"Is it so?;{answer}\n" * 20)
+        options = {"calibration": tmp_path / "set", "calibration_tokens": 64, "shapes": "4t32c", "verify": False}
+        recorded.append(llmc.export(model, output=tmp_path / answer, **options).manifest.recipe["calibration"])
+    assert [item["name"] for item in recorded] == ["set", "set"]
+    assert recorded[0]["sha256"] != recorded[1]["sha256"]

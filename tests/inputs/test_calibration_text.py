@@ -61,6 +61,12 @@ def test_a_preformatter_fills_in_the_input_once(write):
     assert load(path, preformatter=preformatter) == ["^{input}|{instruction}|ok"]
 
 
+def test_an_input_form_that_would_lose_the_input_is_reported(write, caplog):
+    preformatter = write("f.json", '{"prompt_no_input": "<{instruction}>", "prompt_input": "{instruction}|{context}"}')
+    assert load(write("c.jsonl", '{"prompt": "a", "input": "b"}'), preformatter=preformatter) == ["^<a\n\nb>"]
+    assert '"prompt_input" is not used' in caplog.text
+
+
 def test_an_unused_preformatter_is_reported(write, caplog):
     with caplog.at_level(logging.WARNING, "llmc"):
         load(write("c.jsonl", '{"text": "Hi"}'), preformatter=write("f.json", '{"prompt_no_input": "{instruction}"}'))
