@@ -1,8 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llmc.errors import InputError
 from tests.support.calibration import CharTokenizer, chat, json_lines, load

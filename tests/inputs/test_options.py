@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from llmc.errors import InputError
 from llmc.inputs.options import Override, PassSpec, make_options, option_keys

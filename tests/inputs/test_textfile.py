@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llmc.errors import InputError
 from llmc.inputs.textfile import open_text, read_text

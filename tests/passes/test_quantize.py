@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llmc.compiler.capabilities import Capabilities, common
 from llmc.compiler.interpreter import run_program

@@ -1,8 +1,7 @@
 from itertools import groupby
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llmc.shapes import Shape
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_probe

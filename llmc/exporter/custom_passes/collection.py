@@ -16,8 +16,9 @@ from llmc.compiler.input_files import InputFiles
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import Weight
 from llmc.errors import Error
+from llmc.exporter.custom_passes.built_in import PER_TARGET, SHARED
 from llmc.exporter.custom_passes.description import described
-from llmc.exporter.custom_passes.placing import PER_TARGET, SHARED, arrange, check_places
+from llmc.exporter.custom_passes.placing import arrange, check_places
 from llmc.exporter.custom_passes.step import CustomStep
 from llmc.targets.base import Target
 

@@ -7,9 +7,9 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from llmc.errors import InputError
+from llmc.exporter.custom_passes.built_in import BUILT_IN, SHARED
 from llmc.exporter.custom_passes.description import described
 from llmc.exporter.custom_passes.loading import ENTRY_POINT_GROUP, find_pass, parameters
-from llmc.exporter.custom_passes.placing import BUILT_IN, SHARED
 from llmc.inputs.values import suggestion
 from llmc.passes.fuse import Fuse
 from llmc.passes.legalize import Legalize

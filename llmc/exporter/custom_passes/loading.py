@@ -18,7 +18,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from llmc.compiler.cache import digest
 from llmc.errors import InputError
-from llmc.exporter.custom_passes.placing import BUILT_IN
+from llmc.exporter.custom_passes.built_in import BUILT_IN
 from llmc.inputs.values import shown, suggestion
 
 ENTRY_POINT_GROUP = "llmc.passes"

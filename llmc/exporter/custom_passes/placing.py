@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from llmc.compiler.pipeline import Pass
 from llmc.errors import InputError
+from llmc.exporter.custom_passes.built_in import BUILT_IN
+from llmc.exporter.custom_passes.step import CustomStep
 from llmc.inputs.values import suggestion
-
-if TYPE_CHECKING:
-    from llmc.exporter.custom_passes.step import CustomStep
-
-SHARED = ("fuse", "rotate", "quantize")
-PER_TARGET = ("legalize", "merge_linears", "chunk", "split_head", "assign_cache", "specialize")
-BUILT_IN = (*SHARED, *PER_TARGET)
 
 
 def check_places(steps: Sequence[CustomStep], of_targets: Iterable[str]) -> None:

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llmc.compiler.checkpoint import open_checkpoint, read_safetensors_header, read_torch_header, stored_tensor
 from llmc.errors import InputError, UnsupportedError

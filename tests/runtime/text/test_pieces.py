@@ -1,7 +1,6 @@
 import pytest
 import tokenizers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
 from llmc.runtime.text import Tokenizer
