@@ -5,13 +5,11 @@ from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
-import llmc
-
 
 @cache
 def source_identity() -> str:
     """Return a hash of the path and content of every file in the package, bytecode and hidden files aside."""
-    package = Path(llmc.__file__).parent
+    package = Path(__file__).parents[1]
     files = {path.relative_to(package).as_posix(): path for path in package.rglob("[!.]*") if path.is_file()}
     result = hashlib.sha256()
     for name in sorted(files):

@@ -29,6 +29,7 @@ _ROLES = {
     "developer": "system",
 }
 MAIN_KEYS = '"text", "prompt", "instruction", "question" or "messages"'
+_LABEL_KEY = "kind"  # the shipped set sorts its records by it
 
 _Turn = tuple[str, str]
 
@@ -182,7 +183,9 @@ class _Fields:
     def _report_left(self, records: list[Record]) -> None:
         used = {text for record in records for text in record.texts}
         for key, value in self._left.items():
-            if any(text.strip() not in used and any(map(str.isalpha, text)) for text in _strings(value)):
+            if key != _LABEL_KEY and any(
+                text.strip() not in used and any(map(str.isalpha, text)) for text in _strings(value)
+            ):
                 self._unused.add(key)
 
 

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING
 
 from llmc.errors import InputError
 from llmc.inputs import values
-from llmc.inputs.target_options import Catalog, Method
-
-if TYPE_CHECKING:
-    from llmc.inputs.options import ExportOptions
+from llmc.inputs.target_options import Catalog, ExportOptions, Method
 
 
 class BadValueError(ValueError):

@@ -8,19 +8,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from llmc.errors import InputError
 from llmc.inputs import values
 from llmc.target_names import BUILT_IN_TARGETS, ENTRY_POINT_GROUP
 
-if TYPE_CHECKING:
-    from llmc.compiler.ir import Graph
-    from llmc.compiler.pipeline import Pass
-    from llmc.inputs.options import ExportOptions
-    from llmc.passes.quantize import Formats
-
 log = logging.getLogger("llmc")
+
+# These types are defined in modules that import this one.
+ExportOptions: TypeAlias = Any
+Formats: TypeAlias = Any
+Graph: TypeAlias = Any
+Pass: TypeAlias = Any
 
 _TYPES: dict[Any, Callable[[Any], Any]] = {
     str: values.text,

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from llmc.inputs.calibration_files import Reading, read_records
 from llmc.inputs.calibration_text import load_calibration
 from llmc.runtime.text import Tokenizer
 
@@ -69,3 +70,9 @@ def test_no_passage_is_repeated_in_general_or_the_held_out_texts(texts):
 def test_held_out_texts_are_long_enough(tokenizer, path):
     ids = tokenizer.encode(path.read_text(encoding="utf-8"), special_tokens=False)
     assert len(ids) >= HELD_OUT[path]
+
+
+def test_reading_the_shipped_set_warns_of_nothing():
+    reading = Reading(preformatted=False, chars=10**6, excerpt_chars=10**4)
+    assert read_records("general", reading)
+    assert reading.warnings == []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, defaults, devices, exporting, refusals, running
+from tools.bench import accuracy, defaults, devices, exporting, long_contexts, refusals, running
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -19,6 +19,10 @@ SECTIONS = {
     **{f"accuracy-{size}": partial(accuracy.by_method, size=size) for size in MODELS},
     "group-sizes": defaults.group_sizes,
     "shapes": defaults.shapes,
+    "ladder": long_contexts.ladder,
+    "state-sizes": long_contexts.state_sizes,
+    "cache-precision": long_contexts.cache_precision,
+    "recall": long_contexts.recall,
     "refusals": refusals.refusals,
     "openvino": accuracy.on_openvino,
     "sizes": accuracy.by_size,

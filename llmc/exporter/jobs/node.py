@@ -7,12 +7,12 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import llmc
 from llmc.compiler.cache import WorkCache
 from llmc.compiler.full_disk import naming_full_disk
 from llmc.compiler.package_identity import source_identity
 from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.process import Outcome, installed_versions, run_worker
+from llmc.version import __version__
 
 PIECE_BYTES = 8 * 2**20
 
@@ -22,7 +22,7 @@ def software(packages: Sequence[str]) -> dict[str, str | None]:
     versions = installed_versions(packages)
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "llmc": f"{llmc.__version__} (source {source_identity()[:8]})",
+        "llmc": f"{__version__} (source {source_identity()[:8]})",
         # A local part tells builds of one release apart, such as torch for CPUs and for CUDA.
         **{name: version and version.partition("+")[0] for name, version in versions.items()},
     }
