@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import llmc
-from llmc.errors import UnsupportedError
+from llmc.errors import QualityError, UnsupportedError
 from tools.tiny_configs import VOCABULARY, tiny_config
 
 DOCUMENT = Path(__file__).parent.parent / "docs" / "models.md"
@@ -86,11 +86,11 @@ def save_tiny_model(model_type: str, folder: Path) -> tuple[list[int], np.ndarra
 
 
 def largest_error(folder: Path, ids: list[int], expected: np.ndarray) -> float:
-    """Over each target, in windows of 8 and token by token."""
+    """Returns the worst over each target, in windows of 8 and token by token. Each export runs its closing check."""
     errors = []
     for shape in SHAPES:
         output = folder.with_name(f"{folder.name}-{shape}")
-        llmc.export(folder, output=output, targets=TARGETS, precision="FP32", shapes=shape, chunks=2, verify=False)
+        llmc.export(folder, output=output, targets=TARGETS, precision="FP32", shapes=shape, chunks=2)
         for target in TARGETS:
             errors.append(np.abs(llmc.load(output, target=target).logits(ids) - expected).max())
     return float(np.max(errors) / np.abs(expected).max())
@@ -105,6 +105,8 @@ def try_type(model_type: str) -> Row:
             return Row(model_type, "untested", _one_line(error))
         try:
             difference = largest_error(folder, ids, expected)
+        except QualityError as error:
+            return Row(model_type, "wrong", _one_line(error))
         except UnsupportedError as error:
             # A refusal that only passes on a Python exception gives no reason, and counts as a crash.
             return Row(model_type, "crashed" if error.__cause__ else "refused", reason_of(error))

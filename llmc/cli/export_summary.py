@@ -32,7 +32,7 @@ def run_and_report(options: ExportOptions, as_json: bool) -> None:
             print_json(plan.to_json()) if as_json else _print(_plan_lines(plan))
             return
         memory, disk = format_memory(plan.peak_memory), format_size(plan.disk_bytes)
-        log.info("This export needs up to %s of memory and %s of disk.", memory, disk)
+        log.info("This export needs up to %s of memory and %s of disk, and %s.", memory, disk, _about(plan.seconds))
         bundle = work.run()
     report = bundle.report
     summary = {
@@ -41,6 +41,7 @@ def run_and_report(options: ExportOptions, as_json: bool) -> None:
         "seconds": round(time.monotonic() - began, 2),
         "peak_memory": work.monitor.peak,
         "predicted_peak_memory": plan.peak_memory,
+        "predicted_seconds": plan.seconds,
         "targets": {target["name"]: {key: target[key] for key in ("size", "computes")} for target in report["targets"]},
         "verification": report["verification"],
     }
@@ -60,11 +61,21 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         for stage in target.stages:
             layers = f"layers {stage.layers[0]}-{stage.layers[-1]}" if stage.layers else ""
             yield f"  {stage.name:<12}{layers:<16}{format_size(stage.weight_bytes):>10}"
+        for name, size in target.other_bytes.items():
+            yield f"  {name:<28}{format_size(size):>10}"
     phases = ", ".join(f"{name} {format_memory(size)}" for name, size in plan.memory.phases.items())
     yield f"\nPredicted peak memory: {format_memory(plan.peak_memory)} ({phases})"
     uses = {"bundle": plan.bundle_bytes, "cache": plan.cache_bytes, "download": plan.download_bytes}
     parts = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size)
     yield f"Predicted disk: {format_size(plan.disk_bytes)} ({parts})"
+    times = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in plan.phase_seconds.items())
+    yield f"Estimated time: {_about(plan.seconds)}{' after the download' if plan.download_bytes else ''} ({times})"
+
+
+def _about(seconds: float) -> str:
+    if seconds < 90:
+        return f"about {max(1, round(seconds))} s"
+    return f"about {round(seconds / 60)} min" if seconds < 5400 else f"about {seconds / 3600:.1f} h"
 
 
 def _summary_lines(bundle: Bundle, plan: Plan, summary: dict[str, Any]) -> Iterator[str]:
@@ -91,3 +102,13 @@ def _verification_lines(verification: dict[str, Any] | None) -> Iterator[str]:
             yield f"  not verified {name}"
         if found["note"]:
             yield f"               {found['note']}"
+        if found["ran"]:
+            yield from _quality_lines(found["verdict"], found["sample"])
+
+
+def _quality_lines(verdict: dict[str, Any], sample: dict[str, Any] | None) -> Iterator[str]:
+    yield f"  quality      {verdict['grade']}: {verdict['meaning']}"
+    for number, advice in enumerate(verdict["advice"]):
+        yield f"  {'or' if number else 'to improve':<13}{advice}"
+    if sample:  # `repr` escapes line breaks, and any control character that a model could send to the terminal
+        yield f"  sample       {sample['prompt']!r} -> {sample['reply']!r}{'' if sample['finished'] else ' ...'}"

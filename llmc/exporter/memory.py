@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from llmc.compiler.calibration.cost import activation_bytes, observation_bytes
@@ -48,13 +47,9 @@ def plan_memory(
     workers = options.jobs or 1
     if options.jobs is None and options.max_memory:
         limit = min(options.max_memory, resident + machine.free_memory())
-        workers = max((count for count in range(1, _usable_cores() + 1) if writing(count) <= limit), default=1)
+        workers = max((count for count in range(1, machine.usable_cores() + 1) if writing(count) <= limit), default=1)
     phases["writing"] = writing(workers)
     verification_room = min(options.max_memory or sys.maxsize, resident + machine.free_memory()) - base
     if options.verify:
         phases["verification"] = base + verification_memory(compiled.float_program, compiled.lowered, verification_room)
     return MemoryPlan(phases, resident, workers, spill, verification_room)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

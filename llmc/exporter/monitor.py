@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +17,11 @@ from llmc.runtime.benchmark import peak_memory
 _INTERVAL = 0.05
 _CHILDREN_EVERY = 10  # listing them costs far more than reading a size
 _MOST_SAMPLES = 600
+
+
+def _cpu_seconds() -> float:
+    """Returns the CPU time of this process and of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 class Monitor(Progress):
@@ -53,7 +59,7 @@ class Monitor(Progress):
 
     @contextmanager
     def task(self, name: str, total: float = 0) -> Iterator[Advance]:
-        start = round(self.seconds, 2)
+        start, cpu_start = round(self.seconds, 2), _cpu_seconds()
         stage = {"name": name, "start": start, "peak_memory": psutil.Process().memory_info().rss}
         self._open.append(stage)
         try:
@@ -63,7 +69,10 @@ class Monitor(Progress):
             self._sample()
             self._open.remove(stage)
             if not self._open:
-                self.stages.append({**stage, "seconds": round(self.seconds - start, 2)})
+                self.stages.append(
+                    stage
+                    | {"seconds": round(self.seconds - start, 2), "cpu_seconds": round(_cpu_seconds() - cpu_start, 2)}
+                )
 
     def _watch(self) -> None:
         own = psutil.Process()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llmc.errors import InputError
 from llmc.exporter import machine
 from llmc.exporter.compilation import Lowered
+from llmc.exporter.sizing import stored_bytes
 from llmc.units import MIB, format_memory, format_size
 
 
@@ -16,20 +17,33 @@ from llmc.units import MIB, format_memory, format_size
 class StagePlan:
     name: str
     layers: list[int]
-    weight_bytes: int
+    weight_bytes: int  # as the target stores them; a weight that stages share counts for the first
+
+
+def stage_plans(lowered: Lowered) -> list[StagePlan]:
+    layers = {stage.name: stage.graph.layers for stage in lowered.program.stages}
+    return [StagePlan(name, layers.get(name, []), size) for name, size in stored_bytes(lowered).items()]
 
 
 @dataclass(frozen=True)
 class TargetPlan:
+    """`stages` and `other_bytes` add up to `size`."""
+
     name: str
     computes: str
     size: int
     stages: list[StagePlan]
+    other_bytes: dict[str, int]
+    warnings: list[str]
 
     @classmethod
-    def of(cls, lowered: Lowered) -> TargetPlan:
-        stages = [StagePlan(stage.name, stage.graph.layers, stage.weight_bytes) for stage in lowered.program.stages]
-        return cls(lowered.target.name, lowered.build.entry.computes, lowered.size, stages)
+    def of(cls, lowered: Lowered, text_folder: Path) -> TargetPlan:
+        target, stages = lowered.target, stage_plans(lowered)
+        binaries = sum(job.size for job in lowered.build.jobs if job.isolated and not job.stored)
+        graphs = lowered.size - binaries - sum(stage.weight_bytes for stage in stages)
+        other = {"graphs": graphs, "binaries": binaries, "tokenizer": target.text_bytes(text_folder)}
+        size, listed = lowered.size + other["tokenizer"], {name: part for name, part in other.items() if part}
+        return cls(target.name, lowered.build.entry.computes, size, stages, listed, target.warnings())
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,12 @@ class Plan:
     memory: MemoryPlan
     max_memory: int | None
     spare_bytes: int  # of --max-size, to spend on more bits
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        """The estimated time from an empty cache, without a download."""
+        return round(sum(self.phase_seconds.values()), 1)
 
     @property
     def peak_memory(self) -> int:
@@ -74,7 +94,7 @@ class Plan:
         return self.bundle_bytes + self.cache_bytes + self.download_bytes
 
     def to_json(self) -> dict[str, Any]:
-        totals = {"peak_memory": self.peak_memory, "disk_bytes": self.disk_bytes}
+        totals = {"peak_memory": self.peak_memory, "disk_bytes": self.disk_bytes, "seconds": self.seconds}
         return {**asdict(self), "output": str(self.output), **totals}
 
     def check_budget(self) -> None:

@@ -21,6 +21,7 @@ from llmc.exporter import calibration_set, sizing
 from llmc.exporter.compilation import Compilation, compile_program, custom_passes
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.destination import sweep_drafts
+from llmc.exporter.duration import plan_seconds
 from llmc.exporter.idle_options import warn_of_idle_options
 from llmc.exporter.jobs import check_cluster
 from llmc.exporter.memory import plan_memory
@@ -131,6 +132,7 @@ def prepare(
         might_calibrate = tokens or certain or (bool(options.passes) and options.calibration != "none")
         expected = tokens or (calibration_set.DEFAULT_TOKENS if might_calibrate else 0)
         memory = plan_memory(compiled, options, monitor.peak, expected, bool(spare_bytes))
+        seconds = plan_seconds(compiled, options, tokens, bool(spare_bytes), memory.workers)
 
     def load_calibration() -> Calibration:
         loaded[:] = loaded or sequences()
@@ -139,6 +141,7 @@ def prepare(
     context.load_calibration = None if options.calibration == "none" else load_calibration
     vendor_jobs = [job for item in compiled.lowered for job in item.build.jobs if job.isolated]
     cache_bytes = 2 * sum(job.size for job in vendor_jobs) + 2 * activation_bytes(graph, tokens)
+    planned = [TargetPlan.of(item, text_folder) for item in compiled.lowered]
     plan = Plan(
         model=checkpoint.name,
         layers=len(graph.layers),
@@ -148,14 +151,17 @@ def prepare(
         shapes=[str(shape) for shape in options.shapes],
         calibration_tokens=tokens,
         output=output,
-        targets=[TargetPlan.of(item) for item in compiled.lowered],
-        bundle_bytes=sizing.common_bytes(compiled, text_folder) + sum(item.size for item in compiled.lowered),
+        targets=planned,
+        bundle_bytes=sizing.common_bytes(compiled, text_folder) + sum(target.size for target in planned),
         cache_bytes=cache_bytes + (compiled.quantized.weight_bytes if options.resolved_method != "rtn" else 0),
         download_bytes=checkpoint.download_bytes,
         memory=memory,
         max_memory=options.max_memory,
         spare_bytes=spare_bytes,
+        phase_seconds={"tracing": round(monitor.seconds, 1), **seconds},
     )
+    for warning in (warning for target in planned for warning in target.warnings):
+        log.warning("%s", warning)
     plan.check_budget()
     if not options.dry_run:
         check_nothing_is_lost(output, _new_files(compiled, text_folder, output), cache.inputs.paths)

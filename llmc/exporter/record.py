@@ -6,18 +6,18 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from llmc.bundle.manifest import FileEntry, Manifest, SourceModel
+from llmc.bundle.manifest import FileEntry, Manifest, SourceModel, TargetEntry
 from llmc.bundle.towers import other_towers
 from llmc.compiler.cache import digest
 from llmc.compiler.structure import position_switch
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
-from llmc.exporter.compilation import Compilation
+from llmc.exporter.compilation import Compilation, Lowered
 from llmc.exporter.custom_passes.description import described
 from llmc.exporter.planning import Preparation
 from llmc.inputs.calibration_sources import calibration_paths, shipped_sets
@@ -52,12 +52,18 @@ def make_manifest(
         model=model,
         precision=str(options.precision),
         shapes=prepared.plan.shapes,
-        targets={item.target.name: item.build.entry for item in compiled.lowered},
+        targets={item.target.name: _target_entry(item) for item in compiled.lowered},
         recipe=_resolved_recipe(options, prepared, compiled, file_digest),
         versions=_versions(prepared.targets),
         files=files,
         position_switch=position_switch(compiled.lowered[0].program),
     )
+
+
+def _target_entry(item: Lowered) -> TargetEntry:
+    entry, jobs = item.build.entry, item.build.jobs
+    tables = [{**table, "file": item.target.path(table["file"])} for job in jobs for table in job.mapped_tables]
+    return replace(entry, settings=entry.settings | {"mapped_tables": tables}) if tables else entry
 
 
 def _resolved_recipe(

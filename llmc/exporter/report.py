@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from llmc.bundle.folder import REPORT_NAME
 from llmc.compiler.ir import Node
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.monitor import Monitor
-from llmc.exporter.plan import Plan
+from llmc.exporter.plan import Plan, stage_plans
 from llmc.exporter.report_html import render_report
 from llmc.exporter.sizing import folder_bytes
 
@@ -32,10 +33,7 @@ def make_report(
             "computes": item.build.entry.computes,
             "size": folder_bytes(folder / item.target.name),
             "job_seconds": monitor.job_seconds[item.target.name],
-            "stages": [
-                {"name": stage.name, "layers": stage.graph.layers, "weight_bytes": stage.weight_bytes}
-                for stage in item.program.stages
-            ],
+            "stages": [asdict(stage) for stage in stage_plans(item)],
         }
         for item in compiled.lowered
     ]
@@ -48,6 +46,7 @@ def make_report(
         "seconds": round(monitor.seconds, 2),
         "peak_memory": monitor.peak,
         "predicted_peak_memory": plan.peak_memory,
+        "predicted_seconds": plan.seconds,
         "max_memory": plan.max_memory,
         "targets": targets,
         # `error` is that of the hidden state after the layer, relative to its size. Only calibration measures it.

@@ -1,4 +1,4 @@
-"""Turns `--max-size` into bytes to spend on weights, and holds the finished bundle to it."""
+"""Predicts the parts of a bundle's size, and spends and enforces `--max-size`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from llmc.compiler.weights import Weight
 from llmc.errors import InputError, QualityError
-from llmc.exporter.compilation import Compilation
+from llmc.exporter.compilation import Compilation, Lowered
 from llmc.inputs.options import ExportOptions
 from llmc.units import format_size
 
@@ -23,11 +24,29 @@ def folder_bytes(folder: Path) -> int:
 
 
 def common_bytes(compiled: Compilation, text_folder: Path) -> int:
-    """What a bundle holds besides its targets, at most."""
+    """Returns the most that a bundle holds besides its targets' folders."""
     files = sum(len(job.makes) for item in compiled.lowered for job in item.build.jobs)
     report = _REPORT_BYTES + _REPORT_BYTES_PER_LAYER * len(compiled.quantized.graph.layers)
-    copies = 1 + 2 * sum(item.target.copies_text_files for item in compiled.lowered)  # a tokenizer and a detokenizer
-    return copies * folder_bytes(text_folder) + report + _MANIFEST_BYTES_PER_FILE * files
+    return folder_bytes(text_folder) + report + _MANIFEST_BYTES_PER_FILE * files
+
+
+def stored_bytes(lowered: Lowered) -> dict[str, int]:
+    """Returns the bytes of weights that each stage, or each file of a large table, adds to the target's folder."""
+    stages, jobs = lowered.program.stages, lowered.build.jobs
+    homes = {_source(weight): stage.name for stage in reversed(stages) for weight in stage.graph.weights}
+    stored = [item for job in jobs for item in job.stored.items()] or [(weight, weight.nbytes) for weight in homes]
+    rows = dict.fromkeys((stage.name for stage in stages), 0)
+    for part, size in stored:
+        name = part if isinstance(part, str) else homes.get(_source(part), stages[0].name)  # `build` may add weights
+        rows[name] = rows.get(name, 0) + size
+    return rows
+
+
+def _source(weight: Weight) -> Weight:
+    """Returns the first weight that a slice or a stack is made from."""
+    while spans := getattr(weight, "spans", ()):
+        weight = spans[0][0]
+    return weight
 
 
 def spend_max_size(
@@ -36,7 +55,8 @@ def spend_max_size(
     """The bytes that more bits may take, and the planned compilation that takes them."""
 
     def largest_bundle(compiled: Compilation) -> int:
-        return common_bytes(compiled, text_folder) + max(item.size for item in compiled.lowered)
+        targets = (item.size + item.target.text_bytes(text_folder) for item in compiled.lowered)
+        return common_bytes(compiled, text_folder) + max(targets)
 
     if options.max_size is None:
         return 0, plain

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from llmc.bundle import manifest
 from llmc.bundle.ports import Interface, PortEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
+from llmc.compiler.weights import Weight
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.inputs.target_options import Method, Option
@@ -39,6 +40,9 @@ class Job:
     memory: int = 0  # predicted peak: of the whole process tree if isolated, else on top of the exporter's own
     size: int = 0  # predicted bytes of `makes`
     work: float = 1.0  # predicted seconds, roughly: it weighs the progress bar
+    # Of `size`, the bytes of each weight, or the bytes that belong to each named row of the plan.
+    stored: Mapping[Weight | str, int] = field(default_factory=dict)
+    mapped_tables: Sequence[Mapping[str, Any]] = ()  # the byte ranges of large look-up tables: see `uncache_tables`
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,18 @@ class Target(ABC):
     def engine_memory(self, stage: Stage) -> int:
         """Predicted bytes that the engine takes to load and run one static graph of the stage, its cache aside."""
         return 2 * stage.weight_bytes
+
+    def checking_seconds(self, program: Program) -> float:
+        """Returns the predicted CPU seconds that a slow engine or an emulator adds to the closing check."""
+        return 0.0
+
+    def warnings(self) -> list[str]:
+        """Returns what the plan should warn of, such as a choice of options that runs slowly."""
+        return []
+
+    def text_bytes(self, text_folder: Path) -> int:
+        """Returns the predicted size of what `finish` makes from the bundle's tokenizer files."""
+        return sum(path.stat().st_size for path in text_folder.rglob("*")) if self.copies_text_files else 0
 
     def path(self, file: str) -> str:
         return f"{self.name}/{file}"

@@ -15,6 +15,7 @@ from llmc.compiler.ir import Program
 from llmc.compiler.weights import Weight, origin
 from llmc.compiler.weights.base import TILE_ELEMENTS
 from llmc.targets.base import Job
+from llmc.targets.tables import large_tables
 
 _ALIGNMENT = 64
 _SECONDS_PER_ELEMENT = 4e-9
@@ -47,8 +48,10 @@ class Region:
 class WeightFiles:
     """Each weight is stored once. A slice of one, such as a part of a tied head, refers into the same bytes."""
 
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, encoding: Encoding, program: Program | None = None) -> None:
+        """`program` tells which weights are large look-up tables."""
         self.encoding = encoding
+        self._tables = large_tables(program) if program else {}
         self.sizes: dict[str, int] = {}
         self._regions: dict[Weight, list[Region]] = {}
 
@@ -59,7 +62,7 @@ class WeightFiles:
         for stage in program.stages:
             for weight in dict.fromkeys(origin(item)[0] for item in stage.graph.weights):
                 homes[weight] = "shared.bin" if weight in homes else f"{stage.name}.bin"
-        files = cls(encoding)
+        files = cls(encoding, program)
         for weight, file in homes.items():
             files.place([weight], file)
         return files
@@ -78,15 +81,21 @@ class WeightFiles:
         jobs = []
         for file, size in self.sizes.items():
             content = [(weight, regions) for weight, regions in self._regions.items() if regions[0].file == file]
-            tile = max(weight.size * min(weight.tile_rows, weight.rows) // weight.rows for weight, _ in content)
             jobs.append(
                 Job(
                     file,
                     partial(_write, file, content, self.encoding.encode),
                     makes=(file,),
-                    memory=12 * max(tile, TILE_ELEMENTS),
+                    memory=writing_memory(weight for weight, _ in content),
                     size=size,
-                    work=_SECONDS_PER_ELEMENT * sum(weight.size for weight, _ in content),
+                    work=writing_seconds(sum(weight.size for weight, _ in content)),
+                    stored={weight: sum(region.nbytes for region in regions) for weight, regions in content},
+                    mapped_tables=[
+                        {"file": file, "offset": part.offset, "size": part.nbytes, "tied": self._tables[weight]}
+                        for weight, regions in content
+                        if weight in self._tables
+                        for part in regions
+                    ],
                 )
             )
         return jobs
@@ -96,6 +105,16 @@ class WeightFiles:
         region = Region(file, offset, shape, np.dtype(dtype).name)
         self.sizes[file] = offset + region.nbytes
         return region
+
+
+def writing_memory(weights: Iterable[Weight]) -> int:
+    """Returns the predicted bytes of writing these weights a tile at a time."""
+    tiles = (weight.size * min(weight.tile_rows, weight.rows) // weight.rows for weight in weights)
+    return 12 * max([TILE_ELEMENTS, *tiles])
+
+
+def writing_seconds(elements: int) -> float:
+    return _SECONDS_PER_ELEMENT * elements
 
 
 def _write(

@@ -15,6 +15,7 @@ from llmc.compiler.memory import release_memory
 from llmc.errors import Error
 from llmc.runtime.bound_graph import engine_failure
 from llmc.runtime.engines.base import Engine
+from llmc.runtime.engines.tables import uncache_tables
 from llmc.runtime.stages import StageRunner
 from llmc.runtime.windows import Window
 
@@ -31,6 +32,8 @@ def run_stage(
 
     `place` gives the window that a step really runs with.
     """
+    if stage.role == "embedding":
+        uncache_tables(engine.folder, engine.target, tied=True)
     runners = _Runners(engine, stage, device)
     try:
         for sequence in sequences:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -28,11 +29,14 @@ from llmc.verification.lowering import Lowered, LoweringCheck, checking_of, prob
 from llmc.verification.memory import runs_whole, whole_memory
 from llmc.verification.probe import sample_ids
 from llmc.verification.reference import Reference
+from llmc.verification.sample_reply import sample_reply
+from llmc.verification.verdict import verdict
 
 log = logging.getLogger("llmc")
 
 TRACE_TOLERANCE = 1e-3
 
+_SAMPLE_SHARE = 0.35  # of a target's check: the time after which the sample reply is cut short
 _KIND, _FILE = "verification", "result.json"
 
 
@@ -145,6 +149,10 @@ def _check_target(
     if not entry.stages and not whole:
         return {"ran": False, "note": f"{note} An export does too, where --max-memory and the machine allow."}
     with context.progress.task(f"Verifying {name}", 1) as advance:
-        found = LoweringCheck(item, open_engine(bundle, name), ids, reference).run(whole, advance)
-    release_memory()
+        engine, began = open_engine(bundle, name), time.monotonic()
+        found = LoweringCheck(item, engine, ids, reference).run(whole, advance)
+        release_memory()
+    found["verdict"] = verdict(found["kl"], bundle.manifest.recipe, bundle.manifest.precision)
+    with context.progress.task(f"Sampling {name}"):
+        found["sample"] = sample_reply(bundle, item, engine, whole, _SAMPLE_SHARE * (time.monotonic() - began))
     return {"ran": True, "device": checking.device, "note": note, **found}

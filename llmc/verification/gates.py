@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmc.errors import QualityError
+from llmc.verification.verdict import LARGE_KL
 
 log = logging.getLogger("llmc")
-
-LARGE_KL = 0.4
 
 _REMEDY = "Use --method gptq, a smaller --group-size, a larger --max-size, or 8-bit weights."
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from llmc.compiler.ir import Graph, Program, Stage
 from llmc.compiler.structure import chain
 from llmc.shapes import Shape
+from llmc.targets.tables import large_tables, mapped_bytes
 from llmc.units import MIB
 from llmc.verification.interpreted import body_and_head
 from llmc.verification.lowering import Lowered, checking_of, late_windows, probe_windows, whole_rows
+from llmc.verification.probe import MOST_TOKENS
 
 _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
@@ -43,10 +45,12 @@ def whole_memory(item: Lowered) -> int:
     widest = max(probe_windows(item.target), key=lambda window: window.count)
     body = Stage("body", "chunk", chain(layers), (Shape(widest.count, widest.shape.cache),))
     # An engine repacks integers, and may widen floats to float32 beside the file that it maps.
-    ends = sum(
+    tables = {table for table, tied in large_tables(item.program).items() if not tied}
+    ends = sum(mapped_bytes(table, MOST_TOKENS) for table in tables) + sum(
         3 * weight.nbytes // 2 if weight.bits <= 8 else weight.nbytes + _FLOAT * weight.size
         for graph in (embedding, *heads)
         for weight in graph.weights
+        if weight not in tables
     )
     logits = 2 * _FLOAT * min(widest.count, whole_rows(item)) * sum(head.output.size for head in heads)
     return _FIXED + item.target.engine_memory(body) + ends + _cache_memory(body.graph, item) + logits

@@ -72,7 +72,7 @@ class Reference:
         model: Any = source.build("eager")
         self._model = model
         self._block: tuple[Tensor, int, int] | None = None  # set while `logits` runs
-        self._skipped: dict[int, Any] = {}
+        self._skipped: dict[str, Any] = {}
         self._on_layer: Callable[[int, Tensor], None] = lambda index, hidden: None
         weights = source.weights(model)
         modules = dict(model.named_modules(remove_duplicate=False))
@@ -83,8 +83,9 @@ class Reference:
             self._attach(path, module, weights)
             *parents, last = path.split(".")
             listed = last.isdigit() and not any(part.isdigit() for part in parents)
-            if listed and next(module.parameters(), None) is not None:  # a list of rotary embeddings holds no layers
-                module.forward = partial(self._run_layer, int(last), module.forward)
+            # A list of rotary embeddings holds no layers, and nor does one of plain projections, as in Gemma 3n.
+            if listed and any("." in name for name, _ in module.named_parameters()):
+                module.forward = partial(self._run_layer, path, module.forward)
                 self.layer_count += 1
 
     def run(self, ids: Tensor, kept_tokens: int = 0, advance: Advance = lambda _: None) -> States:
@@ -92,7 +93,7 @@ class Reference:
         layers: dict[int, Tensor] = {}
 
         def on_layer(index: int, hidden: Tensor) -> None:
-            if kept_tokens:
+            if kept_tokens and hidden.ndim == 3:  # Gemma 3n passes several streams on, and none is the hidden state
                 layers[index] = hidden[0, :kept_tokens].clone()
             advance(1)
 
@@ -136,18 +137,20 @@ class Reference:
                         matrix = tensor.ndim == 2
                         table[name] = _Streamed(weight, self._apply) if matrix else weight.read().view(tensor.shape)
 
-    def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(self, path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._block is not None:
-            if index not in self._skipped:
-                self._skipped[index] = forward(*args, **kwargs)  # for the form of its result; no matrix is read
-            return self._skipped[index]
+            if path not in self._skipped:
+                self._skipped[path] = forward(*args, **kwargs)  # for the form of its result; no matrix is read
+            return self._skipped[path]
         result = forward(*args, **kwargs)
-        self._on_layer(index, result if isinstance(result, Tensor) else result[0])
+        self._on_layer(int(path.rpartition(".")[2]), result if isinstance(result, Tensor) else result[0])
         return result
 
     def _apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.embedding.default and isinstance(args[0], _Streamed):
             return _look_up(args[0].weight, args[1])
+        if func is aten.select.int and args[1] == 0:  # one row of a table, such as the padding token's
+            return _look_up(args[0].weight, torch.tensor(args[2] % args[0].weight.rows))
         if func is aten.linear.default and isinstance(args[1], _Streamed):
             return self._linear(args[0], args[1].weight, *args[2:], **kwargs)
         if func is aten.addmm.default and isinstance(args[2], _Streamed) and not kwargs:

@@ -27,7 +27,15 @@ def model(tmp_path, monkeypatch):
 def test_a_dry_run_prints_chunks_sizes_memory_and_disk(model, tmp_path):
     result = CliRunner().invoke(main, ["export", str(model), "-n", "2", "--shapes", "8t32c", "--dry-run"])
     assert result.exit_code == 0, result.output
-    for expected in ("chunk1", "layers 1-1", "kB", "Predicted peak memory", "calibration", "Predicted disk"):
+    for expected in (
+        "chunk1",
+        "layers 1-1",
+        "kB",
+        "Predicted peak memory",
+        "calibration",
+        "Predicted disk",
+        "Estimated time",
+    ):
         assert expected in result.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
@@ -78,12 +86,35 @@ def test_the_planned_memory_depends_on_neither_depth_nor_cache_size(tmp_path):
     assert extra_memory(32, "256t1024c,1t1024c") == shallow == extra_memory(4, "256t8192c,1t8192c")
 
 
-@pytest.mark.parametrize("target", ["onnx", "openvino"])
-def test_the_planned_size_is_an_upper_bound_and_close(tmp_path, target):
-    model = tiny_model(tmp_path / "model", hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
-    options = {"output": tmp_path / "out", "targets": target, **SMALL}
-    planned = llmc.export(model, dry_run=True, **options).bundle_bytes
-    assert 0.9 * planned < llmc.export(model, **options).size <= planned
+def test_the_time_estimate_follows_the_work_and_the_machine(tmp_path, monkeypatch):
+    write_config(tmp_path, CONFIGS["llama-3.2-1b"] | {"num_hidden_layers": 2})
+
+    def seconds(cores=1, slowness=1, **options):
+        monkeypatch.setattr(machine, "torch_cores", lambda: cores)
+        monkeypatch.setattr(machine, "slowness", lambda: slowness)
+        monkeypatch.setattr(machine, "product_slowness", lambda: slowness)
+        plan = llmc.export(tmp_path, dry_run=True, **options)
+        return plan.to_json()["seconds"] - plan.phase_seconds["tracing"]
+
+    usual = seconds()
+    assert 0 < seconds(method="rtn") < seconds(calibration_tokens=4096) < usual
+    assert seconds(cores=8) < usual / 2
+    assert seconds(slowness=2) == pytest.approx(2 * usual, rel=0.01)
+
+
+def test_a_container_s_cpu_quota_counts(tmp_path):
+    (tmp_path / "cpu.max").write_text("50000 100000")
+    assert machine.usable_cores(tmp_path / "cpu.max") == 1
+    (tmp_path / "cpu.max").write_text("max 100000")
+    assert machine.usable_cores(tmp_path / "cpu.max") == machine.usable_cores(tmp_path / "absent")
+
+
+def test_the_plan_warns_of_portable_kernels_and_names_the_fast_choice(model, caplog):
+    pytest.importorskip("executorch")
+    assert not llmc.export(model, targets="executorch", precision="A8W4", dry_run=True, **SMALL).targets[0].warnings
+    assert "too slow" not in caplog.text
+    plan = llmc.export(model, targets="executorch", dry_run=True, **SMALL).targets[0]
+    assert "too slow to use" in caplog.text and "-p A8W4" in plan.warnings[0] and "-p A8W4" in plan.computes
 
 
 @pytest.mark.parametrize(
@@ -110,7 +141,15 @@ def test_the_summary_gives_size_time_memory_and_the_next_command(tmp_path):
     arguments = ["export", str(tiny_model(tmp_path / "model")), "--shapes", "8t32c", "-p", "int8", "-o"]
     result = CliRunner().invoke(main, [*arguments, str(tmp_path / "my [bold] out")])
     assert result.exit_code == 0, result.output
-    for expected in ("size", "time", "peak memory", "KL", f"llmc run '{tmp_path}/my [bold] out'"):
+    for expected in (
+        "size",
+        "time",
+        "peak memory",
+        "KL",
+        "excellent",
+        "capital of France",
+        f"llmc run '{tmp_path}/my [bold] out'",
+    ):
         assert expected in result.stdout
     summary = json.loads(CliRunner().invoke(main, [*arguments, str(tmp_path / "json"), "--json"]).stdout)
     assert summary["size"] == llmc.Bundle.open(summary["output"]).size

@@ -20,6 +20,12 @@ def test_a_broken_tracer_shows(monkeypatch, window_of, outcome):
     assert try_type("mistral").outcome == outcome
 
 
+def test_a_type_whose_closing_check_fails_is_not_listed_as_matching(monkeypatch):
+    monkeypatch.setattr("llmc.verification.export_check.TRACE_TOLERANCE", 0)
+    monkeypatch.setattr(model_table, "TARGETS", ("onnx",))
+    assert try_type("gptj").outcome == "wrong"
+
+
 def test_a_config_that_stays_huge_is_never_allocated(monkeypatch):
     monkeypatch.setitem(tiny_configs.TWEAKS, "llama", {"intermediate_size": 2**30})
     row = try_type("llama")

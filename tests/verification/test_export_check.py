@@ -19,6 +19,7 @@ from llmc.targets.openvino.target import OpenVinoTarget
 from llmc.verification import export_check, gates, memory
 from tests.support.families import family_model
 from tests.support.models import tiny_model
+from tools.model_table import save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -236,6 +237,12 @@ def test_a_slow_engine_gets_few_tokens(export, monkeypatch):
     monkeypatch.setattr(OnnxTarget, "checking", lambda self: Checking(0.01, max_tokens=8, note="Emulated."))
     found = export()["targets"]["onnx"]
     assert (found["tokens"], found["note"], found["shapes"]) == (8, "Emulated.", ["16t64c", "1t64c"])
+
+
+def test_a_model_with_lists_of_projections_beside_its_layers_is_checked(export, tmp_path):
+    save_tiny_model("gemma3n_text", tmp_path / "gemma3n")
+    assert export(tmp_path / "gemma3n", precision="FP32")["targets"]["onnx"]["kl"] < 1e-5
+    assert llmc.verify(tmp_path / "out", windows=1)["kl"] < 1e-5
 
 
 def test_learned_positions_and_no_tokenizer(export, tmp_path):

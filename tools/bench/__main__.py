@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, defaults, devices, exporting, long_contexts, refusals, running
+from tools.bench import accuracy, defaults, devices, exporting, long_contexts, plans, refusals, running
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -29,6 +29,8 @@ SECTIONS = {
     "calibration": accuracy.calibration_cost,
     "resuming": accuracy.resuming,
     "growth": exporting.growth,
+    "plans": plans.every_target,
+    "tables": plans.large_tables,
     "checking": exporting.checking,
     "large-calibration": exporting.large_calibration,
     "intel-npu": devices.intel_npu,

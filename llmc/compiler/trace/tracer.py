@@ -20,6 +20,7 @@ from llmc.compiler.trace.lengths import SHORTEST, Recorded, longest_extension, p
 from llmc.compiler.trace.masks import captured_masks
 from llmc.compiler.trace.source import SourceNetwork, quiet_transformers
 from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, means
+from llmc.compiler.trace.tied_tables import keep_tied
 from llmc.compiler.trace.token_ids import token_ids
 from llmc.errors import UnsupportedError
 
@@ -61,7 +62,7 @@ def trace(source: SourceNetwork, positions: int, preferred: int = 0) -> Trace:
             "transformers by that rounding, which grows with the position. `llmc verify` measures the difference."
         )
     parameters = sum(weight.size for weight in set(model.weights.values()))
-    return Trace(Program.of(as_chain(longest.graph)), longest.tokens, parameters)
+    return Trace(Program.of(as_chain(keep_tied(longest.graph))), longest.tokens, parameters)
 
 
 class _SymbolicModel:

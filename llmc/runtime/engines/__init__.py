@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from llmc.errors import UnsupportedError
+from llmc.runtime.engines.tables import uncache_tables
 
 if TYPE_CHECKING:
     from llmc.bundle.folder import BundleFolder
@@ -18,6 +19,7 @@ ENTRY_POINT_GROUP = "llmc.engines"
 def open_engine(bundle: BundleFolder, target_name: str | None = None, threads: int | None = None) -> Engine:
     """The engine for one of a bundle's targets, by default the first. No graph is loaded yet."""
     entry = bundle.manifest.targets[bundle.target_name(target_name)]
+    uncache_tables(bundle.path, entry)
     try:
         return find_engine(entry.engine)(bundle.path, bundle.manifest, entry, threads)
     except ModuleNotFoundError as error:

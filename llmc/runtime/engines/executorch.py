@@ -15,6 +15,7 @@ import numpy as np
 from llmc.bundle.manifest import GraphFile
 from llmc.errors import UnsupportedError
 from llmc.runtime.engines.base import Engine, LoadedGraph, Port
+from llmc.runtime.engines.tables import HostTable
 
 import_module("executorch")  # first, so that a missing extra is reported under its own name
 torch: Any = import_module("torch")
@@ -51,7 +52,8 @@ class ExecuTorchEngine(Engine):
         module = bindings._load_for_executorch(str(self.folder / graph.file), data)
         interface = self.interface_of(graph)
         inputs, outputs = ([port.name for port in ports] for ports in (interface.inputs, interface.outputs))
-        method = _Method(module, graph.method, inputs, outputs)
+        tables = [HostTable(self.folder, table) for table in entry.get("tables", ())]
+        method = _Method(module, graph.method, inputs, outputs, tables)
         _loaded.add(method)
         return method
 
@@ -63,7 +65,10 @@ def missing_backends(needed: Sequence[str]) -> str:
 
 
 class _Method:
-    def __init__(self, module: Any, name: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, module: Any, name: str, inputs: Sequence[str], outputs: Sequence[str], tables: Sequence[HostTable] = ()
+    ) -> None:
+        self._tables = tables  # their rows follow the inputs, of which the first is the token ids
         self._module, self._name, self._outputs = module, name, outputs
         described = map(module.method_meta(name).input_tensor_meta, range(len(inputs)))
         self.inputs: Mapping[str, Port] = {
@@ -72,7 +77,10 @@ class _Method:
         }
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        tensors = [torch.from_numpy(feed[name]) for name in self.inputs]
+        arrays = [feed[name] for name in self.inputs]
+        tensors = [
+            torch.from_numpy(array) for array in (*arrays, *(table.look_up(arrays[0]) for table in self._tables))
+        ]
         results = self._module.run_method(self._name, tensors, clone_outputs=False)
         return {name: result.numpy() for name, result in zip(self._outputs, results, strict=True)}
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from llmc.compiler.ir import Stage
+from collections.abc import Sequence
+
+from llmc.compiler.ir import Program, Stage
 from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.targets.executorch.form import Form
 from llmc.units import KIB, MIB
@@ -15,7 +17,7 @@ _FLOAT = 4
 # For each IR node in each shape.
 _NODE_MEMORY = {"xnnpack": 25 * KIB, "portable": 60 * KIB, "delegate": 400 * KIB}
 _NODE_SECONDS = {"xnnpack": 0.003, "portable": 0.006, "delegate": 0.15}
-_NODE_BYTES = {"xnnpack": 600, "portable": 1300, "delegate": 1500}
+_NODE_BYTES = {"xnnpack": 600, "portable": 1590, "delegate": 1500}
 
 
 def lowering_memory(stage: Stage, form: Form) -> int:
@@ -31,8 +33,32 @@ def lowering_seconds(stage: Stage, form: Form) -> float:
     return _node_count(stage) * _NODE_SECONDS[form.kernels] + 6e-9 * stage.elements
 
 
+def weight_bytes(stage: Stage, form: Form, tied: Sequence[Weight] = ()) -> int:
+    """Returns the bytes of weights that a stage writes. The embedding writes the values of the head's `tied` parts."""
+    in_xnnpack = form.kernels != "portable" and stage.role != "embedding"
+    total = 0
+    for weight in stage.graph.weights:
+        if stage.role == "embedding" or weight not in tied:
+            total += weight.rows * -(-weight.size // weight.rows * weight.bits // 8)
+        if isinstance(weight, QuantizedWeight):
+            scale = 2 if in_xnnpack and weight.grid.group_size else _FLOAT
+            total += scale * weight.rows * weight.grid.groups(weight.shape[1])
+    return total
+
+
+def embedding_bytes(stage: Stage) -> int:
+    form = Form("portable", "float")
+    return weight_bytes(stage, form) + graph_bytes(stage, form)
+
+
+def portable_checking_seconds(program: Program) -> float:
+    """The portable kernels decode every matrix at each of the check's steps, and multiply without vector code."""
+    stages = [stage for stage in program.stages if stage.role != "embedding"]
+    return sum(stage.elements * (4e-8 + 1e-10 * max(shape.tokens for shape in stage.shapes)) for stage in stages)
+
+
 def graph_bytes(stage: Stage, form: Form) -> int:
-    """Of the file, apart from its weights."""
+    """Returns the size of a stage's file, apart from its weights."""
     return _node_count(stage) * _NODE_BYTES[form.kernels]
 
 

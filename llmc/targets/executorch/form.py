@@ -10,6 +10,7 @@ from llmc.inputs.precision import Precision
 
 XNNPACK = "XnnpackBackend"
 TIED_FILE = "tied.ptd"  # the table that the embedding and the head both read
+HOST_ROWS = "host_rows_"  # starts the name of an input that takes a table's rows from the runner
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from llmc.compiler.ir import Node
 from llmc.compiler.weights import QuantizedWeight, Weight, origin
 from llmc.targets.executorch import values
 from llmc.targets.executorch.constants import Constants
+from llmc.targets.executorch.form import HOST_ROWS
 from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.quantization import through_int8
 from llmc.targets.executorch.values import Value, binary, constant, narrow, permute, unary, view
@@ -55,6 +56,8 @@ def _matrix(lowering: Lowering, weight: Weight) -> Value:
 
 def embedding(lowering: Lowering, node: Node, ids: Value) -> Value:
     """A table that is stored in parts is read from each, and the part that holds the id wins."""
+    if node.weight.name.startswith(HOST_ROWS):
+        return lowering.input(node.weight.name, (*ids.shape, node.size))
     first, *others = lowering.constants.parts(node.weight)
     if not others:
         return _look_up(lowering.constants, first, ids)

@@ -8,7 +8,7 @@ from llmc.bundle.ports import Interface
 from llmc.compiler.ir import MAIN, Node, Stage
 from llmc.shapes import Shape
 from llmc.targets.executorch.constants import Constants
-from llmc.targets.executorch.form import Form
+from llmc.targets.executorch.form import HOST_ROWS, Form
 from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.rules import RULES
 from llmc.targets.executorch.values import Method, Value
@@ -29,6 +29,7 @@ def lower(stage: Stage, shape: Shape, interface: Interface, form: Form, constant
     lowering.outputs[interface.main_output] = lowered[stage.graph.output]
     lowering.outputs |= {value_port(name): lowered[node] for name, node in stage.graph.further_outputs.items()}
     inputs = [lowering.inputs[port.name] for port in interface.inputs]
+    inputs += [lowering.inputs[name] for name in sorted(lowering.inputs) if name.startswith(HOST_ROWS)]
     return Method(inputs, [lowering.outputs[port.name] for port in interface.outputs])
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.bundle.ports import Interface
@@ -23,6 +25,7 @@ from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_n
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
 from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name
+from llmc.targets.executorch.host_tables import TableFiles, host_tables, without_tables
 from llmc.targets.executorch.options import DELEGATE, OPTIONS
 from llmc.targets.executorch.quantization import int16_scale, peak
 from llmc.targets.executorch.rules import RULES
@@ -58,7 +61,7 @@ class ExecuTorchTarget(Target):
         }
         kernels = {
             "xnnpack": "delegated to XNNPACK",
-            "portable": "each op runs in float32 on the portable kernels",
+            "portable": f"ops run in float32 on the portable kernels, slowly: -p A8W{precision.weight_bits} is fast",
             "delegate": "the delegate decides what its parts compute in",
         }
         return f"{arithmetic[self.form.activations]}; {kernels[self.form.kernels]}"
@@ -93,6 +96,9 @@ class ExecuTorchTarget(Target):
         return [*self.cache_passes(), *super().passes()]
 
     def build(self, program: Program) -> Build:
+        hosted = host_tables(program.with_role("embedding")[0], self._file_limit)
+        tables = [TableFiles(f"table{number}", table, self._file_limit) for number, table in enumerate(hosted)]
+        program = Program(tuple(without_tables(stage, hosted) for stage in program.stages))
         tied, interfaces = self._tied_parts(program), stage_interfaces(program, self.state_layout())
         entries, files = [], {}
         for stage in program.stages:
@@ -103,12 +109,15 @@ class ExecuTorchTarget(Target):
             ]
             entries.append(stage_entry(stage, graphs, interfaces[stage.name]))
             ports = {"inputs": interfaces[stage.name].inputs, "outputs": interfaces[stage.name].outputs}
-            names = {side: [port.name for port in listed] for side, listed in ports.items()}
+            names: dict[str, Any] = {side: [port.name for port in listed] for side, listed in ports.items()}
+            if tables and stage.role == "embedding":
+                names["tables"] = [table.entry(self.name) for table in tables]
             files[file] = names | ({"data": self.path(TIED_FILE)} if tied and stage.role != "chunk" else {})
         # Starting a worker takes longer than lowering a slice of the head, so those share one.
         ends = [stage for stage in program.stages if stage.role != "chunk"]
         jobs = [self._job(stage.name, [stage], interfaces, ()) for stage in program.with_role("chunk")]
         jobs.append(self._job("embedding and head", ends, interfaces, tied))
+        jobs += [job for table in tables for job in table.jobs()]
         settings = {"files": files, "backends": [XNNPACK] if self.form.kernels == "xnnpack" else []}
         return Build(TargetEntry("executorch", self.computes, "returned", entries, settings=settings), jobs)
 
@@ -141,21 +150,38 @@ class ExecuTorchTarget(Target):
         return Checking(tolerance, int8_block=WHOLE_TOKEN if self.form.activations == "dynamic int8" else 0)
 
     def engine_memory(self, stage: Stage) -> int:
-        return costs.running_memory(stage, self.form)
+        hosted = host_tables(stage, self._file_limit) if stage.role == "embedding" else []
+        return costs.running_memory(without_tables(stage, hosted), self.form)
+
+    def checking_seconds(self, program: Program) -> float:
+        return costs.portable_checking_seconds(program) if self.form.static else 0.0
+
+    def warnings(self) -> list[str]:
+        if self.form.kernels != "portable":
+            return []
+        return [
+            f"At {self.options.precision} with no --delegate, the executorch target runs on ExecuTorch's portable "
+            "kernels, which are too slow to use: they decode every weight at every step. "
+            f"For a CPU, use -p A8W{self.options.precision.weight_bits}, which runs on XNNPACK."
+        ]
+
+    @property
+    def _file_limit(self) -> int:
+        return self.capabilities().max_file_bytes or sys.maxsize
 
     def _job(
         self, name: str, stages: Sequence[Stage], interfaces: Mapping[str, Interface], tied: Sequence[Weight]
     ) -> Job:
-        weights = {weight for stage in stages for weight in stage.graph.weights} - set(tied)
+        stored: dict[Weight | str, int] = {stage.name: costs.weight_bytes(stage, self.form, tied) for stage in stages}
         return Job(
             name,
             partial(_write, [(stage, interfaces[stage.name]) for stage in stages], self.form, tied, self.delegate),
             makes=(*map(file_name, stages), *([TIED_FILE] if tied else [])),
             isolated=True,
             memory=max(costs.lowering_memory(stage, self.form) for stage in stages),
-            size=sum(weight.nbytes for weight in weights)
-            + sum(costs.graph_bytes(stage, self.form) for stage in stages),
+            size=sum(stored.values()) + sum(costs.graph_bytes(stage, self.form) for stage in stages),
             work=costs.STARTING_SECONDS + sum(costs.lowering_seconds(stage, self.form) for stage in stages),
+            stored=stored,
         )
 
     def _tied_parts(self, program: Program) -> list[Weight]:

@@ -23,7 +23,6 @@ from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.weight_files import WeightFiles
 
 _FLEXIBLE = "model.onnx"
-BYTES_PER_NODE = 140
 
 
 class OnnxTarget(Target):
@@ -62,16 +61,16 @@ class OnnxTarget(Target):
         graphs: dict[str, Callable[[], OnnxBuilder]] = {
             _FLEXIBLE: partial(flexible_graph, program, whole, files, self.int8_activations)
         }
-        stages, nodes = [], 0
+        stages, size = [], 0
         for stage in program.stages:
             names = {shape: f"{graph_name(stage, shape.tokens, shape.cache)}.onnx" for shape in stage.shapes}
             for shape, name in names.items():
                 graphs[name] = partial(static_graph, stage, shape, interfaces[stage.name], files, self.int8_activations)
             listed = [GraphFile(shape.tokens, shape.cache, self.path(name)) for shape, name in names.items()]
             stages.append(stage_entry(stage, listed, interfaces[stage.name]))
-            nodes += len(stage.graph.nodes) * (len(names) + 1)
+            size += costs.graph_bytes(stage, self.int8_activations) * (len(names) + 1)
         entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE), interface=whole)
-        write = Job("graphs", partial(write_graphs, graphs), tuple(graphs), size=BYTES_PER_NODE * nodes, work=0.2)
+        write = Job("graphs", partial(write_graphs, graphs), tuple(graphs), size=size, work=0.2)
         return Build(entry, [write, *files.jobs()])
 
     def checking(self) -> Checking:

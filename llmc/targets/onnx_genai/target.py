@@ -14,8 +14,9 @@ from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Job
 from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
 from llmc.targets.onnx.attention import head_size
+from llmc.targets.onnx.costs import graph_bytes
 from llmc.targets.onnx.storage import ENCODING
-from llmc.targets.onnx.target import BYTES_PER_NODE, OnnxTarget, write_graphs
+from llmc.targets.onnx.target import OnnxTarget, write_graphs
 from llmc.targets.onnx_genai.config import MODEL_FILE, RUNTIME, describe_model, write_config
 from llmc.targets.onnx_genai.graph import decoder_graph, decoder_interface
 from llmc.targets.stock_text import warn_of_differences
@@ -46,7 +47,7 @@ class OnnxGenAiTarget(OnnxTarget):
         files = WeightFiles.by_stage(program, ENCODING)
         interface = decoder_interface(whole_interface(program, self.state_layout(), self.options.shapes))
         graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations)}
-        size = BYTES_PER_NODE * len(program.find())
+        size = sum(graph_bytes(stage, self.int8_activations) for stage in program.stages)
         # For the process that tries the tokenizer. Fitted to BPE tokenizers of 300 to 256,000 tokens.
         finishing = 66 * MIB + 450 * sum(stage.graph.output.size for stage in program.with_role("head"))
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)

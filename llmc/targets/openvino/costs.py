@@ -1,8 +1,9 @@
-"""What OpenVINO's CPU plugin takes to run a stage, fitted to measurements on x86-64 Linux."""
+"""Predicts a graph's size, and the memory that OpenVINO's CPU plugin takes to run it. Fitted on x86-64 Linux."""
 
 from __future__ import annotations
 
 from llmc.compiler.ir import Stage
+from llmc.targets.tables import embedding_memory
 from llmc.units import MIB
 
 PLUGIN_MEMORY = 90 * MIB  # the libraries and their generated kernels, once a process
@@ -11,10 +12,17 @@ _FLOAT = 4
 _PER_NODE = 40_000
 
 
+def xml_bytes(stage: Stage) -> int:
+    """Returns the size of one graph of the stage."""
+    quantized = sum(node.weight.bits <= 8 for node in stage.graph.find("linear"))
+    sliding = sum(bool(node.attrs["window"]) for node in stage.graph.find("attention"))
+    return 5500 + 1320 * len(stage.graph.nodes) + 680 * quantized + 6000 * sliding
+
+
 def stage_memory(stage: Stage, float16_factor: float = 3.0) -> int:
     """A static graph widens float16 weights at load, and a whole model does not."""
     if stage.role == "embedding":
-        return stage.weight_bytes  # a mapped table, of which a few lookups can touch nearly all
+        return embedding_memory(stage, float16_factor)
     # The plugin repacks each matrix, and the pages of the mapped file stay resident beside the copy.
     weights = sum(weight.nbytes * (float16_factor if weight.bits == 16 else 2.15) for weight in stage.graph.weights)
     attention = stage.graph.find("attention")

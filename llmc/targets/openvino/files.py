@@ -9,13 +9,13 @@ from pathlib import Path
 
 from llmc.compiler.ir import Program
 from llmc.targets.base import Job
+from llmc.targets.openvino import costs
 from llmc.targets.openvino.builder import IrBuilder, Literals
 from llmc.targets.weight_files import WeightFiles
 from llmc.units import MIB
 
 GraphWriter = Callable[[IrBuilder, WeightFiles], None]
 
-_XML_BYTES_PER_NODE = 1800
 _MEMORY_PER_NODE = 6000  # while one graph's text is held
 _ALLOCATOR_SLACK = 16 * MIB
 
@@ -23,13 +23,13 @@ _ALLOCATOR_SLACK = 16 * MIB
 def ir_job(program: Program, files: WeightFiles, graphs: Mapping[str, GraphWriter], options: Mapping[str, str]) -> Job:
     """`graphs` has the whole model once, and each stage in each of its shapes."""
     (weights,) = files.jobs()
-    nodes = sum(len(stage.graph.nodes) * (len(stage.shapes) + 1) for stage in program.stages)
+    xml = sum(costs.xml_bytes(stage) * (len(stage.shapes) + 1) for stage in program.stages)
     return replace(
         weights,
         run=partial(_write, weights.run, files, graphs, options),
         makes=(*weights.makes, *graphs),
         memory=weights.memory + _ALLOCATOR_SLACK + _MEMORY_PER_NODE * len(program.find()),
-        size=weights.size + _XML_BYTES_PER_NODE * nodes,
+        size=weights.size + xml,
     )
 
 

@@ -18,7 +18,7 @@ class WeightsFile(WeightFiles):
     """
 
     def __init__(self, name: str, flexible: Program, static: Program) -> None:
-        super().__init__(Encoding(_describe, _encode))
+        super().__init__(Encoding(_describe, _encode), static)
         self._stacked: dict[Weight, tuple[Weight, int]] = {}
         whole = dict.fromkeys(weight for stage in flexible.stages for weight in stage.graph.weights)
         self.place(whole, name)

@@ -88,6 +88,10 @@ class OpenVinoGenAiTarget(Target):
         finishing = conversion_memory(program.graph.output.size)
         return Build(entry, [replace(job, memory=max(job.memory, finishing))])
 
+    def text_bytes(self, text_folder: Path) -> int:
+        """The tokenizer and the detokenizer are graphs, each with its own copy of the vocabulary."""
+        return 32_000 + int(1.5 * super().text_bytes(text_folder)) if Tokenizer.exists(text_folder) else 0
+
     def finish(self, bundle: Path) -> None:
         folder = bundle / self.name
         write_generation_config(bundle, folder, self.context)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from llmc.compiler.ir import Stage
 from llmc.shapes import Shape
+from llmc.targets.tables import embedding_memory
 from llmc.units import KIB, MIB
 
 
@@ -16,11 +17,14 @@ def _scores(stage: Stage, shape: Shape) -> int:
 
 def graph_bytes(stage: Stage) -> int:
     zero_points = {node.weight.rows for node in stage.graph.find("linear")}
-    return 1200 + 290 * len(stage.graph.nodes) + sum(zero_points)
+    return 1200 + 312 * len(stage.graph.nodes) + sum(zero_points)
 
 
 def binary_bytes(stage: Stage, shapes: Sequence[Shape]) -> int:
-    code = sum(40 * KIB + 900 * len(stage.graph.nodes) + _scores(stage, shape) // 20 for shape in shapes)
+    rows = sum(node.weight.rows for node in stage.graph.find("linear"))
+    scores_a_byte = 12 if any(node.attrs["softcap"] for node in stage.graph.find("attention")) else 20
+    fixed = 40 * KIB + 900 * len(stage.graph.nodes) + 7 * rows
+    code = sum(fixed + _scores(stage, shape) // scores_a_byte for shape in shapes)
     return int(1.04 * stage.weight_bytes) + code
 
 
@@ -36,7 +40,7 @@ def compiler_seconds(stage: Stage, shapes: Sequence[Shape]) -> float:
 def emulator_memory(stage: Stage) -> int:
     """The emulator compiles a graph as it loads it. The CPU takes less."""
     if stage.role == "embedding":
-        return 16 * MIB
+        return 16 * MIB + embedding_memory(stage, 10)
     return int(150 * MIB + 4.6 * stage.weight_bytes + 6 * max(_scores(stage, shape) for shape in stage.shapes))
 
 

@@ -43,7 +43,7 @@ def lay_out(program: Program) -> WeightFiles:
                 homes[weight] = f"{stage.name}.weights"
             elif not isinstance(weight, QuantizedWeight):
                 homes[weight] = "tables.weights"
-    files = WeightFiles(Encoding(_describe, _encode))
+    files = WeightFiles(Encoding(_describe, _encode), program)
     for weight, file in homes.items():
         files.place([weight], file)
     return files

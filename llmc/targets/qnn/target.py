@@ -158,6 +158,11 @@ class QnnTarget(Target):
             notes += [f"Those for {', '.join(others)} were only compiled."] if others else []
         return " ".join(notes)
 
+    def checking_seconds(self, program: Program) -> float:
+        skipped = _too_slow_to_emulate(program)
+        emulated = [stage for stage in program.stages[1:] if is_emulated() and stage.name not in skipped]
+        return sum(costs.emulator_seconds(stage, _CHECKED_TOKENS) for stage in emulated)
+
     def engine_memory(self, stage: Stage) -> int:
         return costs.emulator_memory(stage)
 
