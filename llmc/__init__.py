@@ -45,6 +45,7 @@ if TYPE_CHECKING:
         slice_rows as slice_rows,
     )
     from llmc.exporter.api import export as export
+    from llmc.exporter.packing import pack as pack
     from llmc.exporter.plan import Plan as Plan
     from llmc.inputs.precision import Precision as Precision
     from llmc.inputs.target_options import Method as Method, Option as Option
@@ -76,6 +77,7 @@ _HOMES = {
     "Plan": "llmc.exporter.plan",
     "Shape": "llmc.shapes",
     "export": "llmc.exporter.api",
+    "pack": "llmc.exporter.packing",
     "verify": "llmc.verification.api",
 }
 

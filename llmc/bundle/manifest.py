@@ -22,6 +22,11 @@ class GraphFile:
     method: str = ""  # for files that hold several graphs
     compiled: dict[str, str] = field(default_factory=dict)  # chip -> vendor binary
 
+    @property
+    def portable(self) -> bool:
+        """False in a bundle that was packed with a chip's binary alone, which `file` then names."""
+        return self.file not in self.compiled.values()
+
 
 @dataclass(frozen=True)
 class CacheSlot:
@@ -58,6 +63,11 @@ class TargetEntry:
     settings: dict[str, Any] = field(default_factory=dict)  # for the engine
     interface: Interface = field(default_factory=Interface)  # of `flexible`
     run_memory: int = 0  # the predicted bytes that running takes, the state included; 0 where it is not recorded
+    socs: list[str] = field(default_factory=list)  # the chips that it was exported for
+
+    @property
+    def portable(self) -> bool:
+        return all(graph.portable for stage in self.stages for graph in stage.graphs)
 
     @property
     def static_states(self) -> list[State]:

@@ -21,6 +21,7 @@ from llmc.version import __version__
 # The summaries live here, so that `llmc --help` imports no sub-command.
 COMMANDS = {
     "export": "Compile a model into a bundle.",
+    "pack": "Copy the part of a bundle that one device needs.",
     "run": "Answer one prompt.",
     "chat": "Hold a conversation.",
     "verify": "Compare a bundle with its source model.",

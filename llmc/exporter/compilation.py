@@ -94,10 +94,15 @@ def compile_program(
     check_support(staged)
     for _, stages in staged:
         check_further_inputs(stages, options.verify)
-    lowered = [Lowered(target, stages, target.build(stages)) for target, stages in staged]
+    lowered = [_lowered(target, stages) for target, stages in staged]
     if last_run:
         custom.warn_of_idle(context.planning)
     return Compilation(traced, float_program, program, quantized, lowered)
+
+
+def _lowered(target: Target, program: Program) -> Lowered:
+    build = target.build(program)
+    return Lowered(target, program, replace(build, entry=replace(build.entry, socs=list(target.chosen_socs))))
 
 
 def run_target_passes(

@@ -6,9 +6,11 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from llmc.bundle.folder import BundleFolder
 from llmc.compiler.weights import Weight
 from llmc.errors import InputError, QualityError
 from llmc.exporter.compilation import Compilation, Lowered
+from llmc.exporter.packed_size import packed_size, planned_packed_size
 from llmc.inputs.options import ExportOptions
 from llmc.units import format_size
 
@@ -55,7 +57,7 @@ def spend_max_size(
     """The bytes that more bits may take, and the planned compilation that takes them."""
 
     def largest_bundle(compiled: Compilation) -> int:
-        targets = (item.size + item.target.text_bytes(text_folder) for item in compiled.lowered)
+        targets = (planned_packed_size(item) + item.target.text_bytes(text_folder) for item in compiled.lowered)
         return common_bytes(compiled, text_folder) + max(targets)
 
     if options.max_size is None:
@@ -82,9 +84,11 @@ def spend_max_size(
 
 
 def check_size(folder: Path, targets: Sequence[str], max_size: int | None) -> None:
-    sizes = {name: folder_bytes(folder / name) for name in targets}
-    shared = folder_bytes(folder) - sum(sizes.values())
-    for name, size in sizes.items():
+    manifest = BundleFolder.open(folder).manifest
+    shared = folder_bytes(folder) - sum(folder_bytes(folder / name) for name in targets)
+    for name in targets:
+        files = {file: entry.size for file, entry in manifest.files.items() if file.startswith(f"{name}/")}
+        size = packed_size(manifest.targets[name], files)
         if max_size is not None and shared + size > max_size:
             raise QualityError(
                 f"The {name} bundle came to {shared + size:,} bytes, over --max-size ({max_size:,}). "

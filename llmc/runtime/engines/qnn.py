@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
+from llmc.errors import UnsupportedError
 from llmc.runtime.engines.base import Engine, LoadedGraph, Port
 from llmc.runtime.engines.ort_support import onnxruntime, ports, session_options
+from llmc.runtime.engines.qnn_chip import CHIP_VARIABLE, present_chip
 from llmc.runtime.engines.qnn_support import CHIPS, PACKAGE, is_emulated, npu_device, open_on_npu
 
 log = logging.getLogger("llmc")
 
 _EMULATED_CHIP = "sm8650"  # where the bundle names none
-_CHIP_NAME_FILE = Path("/sys/devices/soc0/machine")
+_KEEP_PORTABLE = "`llmc pack --keep-portable` keeps the graphs that run without the binaries."
 
 
 class QnnEngine(Engine):
@@ -33,12 +35,14 @@ class QnnEngine(Engine):
 
     def devices(self) -> dict[str, str]:
         cpu = "ONNX Runtime's CPU kernels, rounding as the NPU does"
-        if not self._installed:
-            return {"cpu": f"{cpu}; the npu needs `pip install {PACKAGE}`"}
-        if npu_device() is None:
-            return {"cpu": cpu}
+        if not self._installed or npu_device() is None:
+            lack = "this machine has no Qualcomm NPU" if self._installed else f"the npu needs `pip install {PACKAGE}`"
+            if not self.target.portable:
+                raise UnsupportedError(f"This bundle runs on the NPU alone, and {lack}. {_KEEP_PORTABLE}")
+            return {"cpu": cpu if self._installed else f"{cpu}; {lack}"}
         emulator = "Qualcomm's Hexagon emulator, as this machine has no such chip; it is far slower than one"
-        return {"cpu": cpu, "npu": emulator if is_emulated() else "Qualcomm's Hexagon NPU"}
+        npu = {"npu": emulator if is_emulated() else "Qualcomm's Hexagon NPU"}
+        return {"cpu": cpu} | npu if self.target.portable else npu
 
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
         if device == "cpu" or self._stages[graph.file].role == "embedding":
@@ -63,20 +67,27 @@ class QnnEngine(Engine):
         return open_on_npu(self.folder / graph.compiled[chip], chip, self.threads, {})
 
     def _on_chip(self, graph: GraphFile) -> Any:
-        """The driver refuses a binary for another kind of chip, which is how the right one is found if unnamed."""
-        name = _CHIP_NAME_FILE.read_text().strip().lower() if _CHIP_NAME_FILE.exists() else ""
+        """Only this chip's own binary is tried. Otherwise the driver compiles the graph, for the chip that it has."""
+        chip, made_for = present_chip(), ", ".join(graph.compiled)
+        if not made_for:
+            return self._compile(graph, None, "This bundle has no compiled binaries")
+        if chip is None:
+            reason = f"The binaries are for {made_for}, and this chip is not known to be one ({CHIP_VARIABLE} names it)"
+            return self._compile(graph, None, reason)
+        if chip not in graph.compiled:
+            return self._compile(graph, None, f"The binaries are for {made_for}, and this chip is {chip}")
         entries = {"share_ep_contexts": "1"} if self._is_shared(graph) else {}
-        for chip in sorted(graph.compiled, key=lambda chip: chip != name):
-            try:
-                session = open_on_npu(self.folder / graph.compiled[chip], None, self.threads, entries)
-            except Exception as error:
-                log.debug("The NPU refused %s: %s", graph.compiled[chip], error)
-            else:
-                self._say(f"Running the binaries for {chip}.")
-                return session
-        return self._compile(graph, None, "This bundle has no binary that this chip loads")
+        try:
+            session = open_on_npu(self.folder / graph.compiled[chip], None, self.threads, entries)
+        except Exception as error:
+            log.debug("The NPU refused %s: %s", graph.compiled[chip], error)
+            return self._compile(graph, None, f"The driver refused the binaries for {chip} (--debug shows why)")
+        self._say(f"Running the binaries for {chip}.")
+        return session
 
     def _compile(self, graph: GraphFile, chip: str | None, reason: str) -> Any:
+        if not graph.portable:
+            raise UnsupportedError(f"{reason}. This bundle has no portable graphs to compile instead. {_KEEP_PORTABLE}")
         self._say(f"{reason}, so the portable graphs are compiled as they load{f', for {chip}' if chip else ''}.")
         return open_on_npu(self.folder / graph.file, chip, self.threads, {})
 

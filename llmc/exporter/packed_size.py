@@ -1,0 +1,21 @@
+"""The size of a target's files on the chip that needs most of them, which is what `--max-size` limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from llmc.bundle.manifest import TargetEntry
+from llmc.bundle.selection import chips_of, select_files
+from llmc.exporter.compilation import Lowered
+
+
+def packed_size(entry: TargetEntry, sizes: Mapping[str, int]) -> int:
+    """Returns the most that `llmc pack` keeps for one chip, of the files whose sizes are given."""
+    chips: list[str | None] = [*chips_of(entry)]
+    return max(sum(sizes[name] for name in select_files(entry, sizes, chip)) for chip in chips or [None])
+
+
+def planned_packed_size(item: Lowered) -> int:
+    """Returns `packed_size` from the jobs' predictions. A job's files are all kept, or all left out."""
+    sizes = {item.target.path(job.makes[0] if job.makes else job.name): job.size for job in item.build.jobs}
+    return packed_size(item.build.entry, sizes) + item.size - sum(sizes.values())
