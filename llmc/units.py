@@ -28,6 +28,12 @@ def format_memory(size: float) -> str:
     return f"{size / MIB:,.0f} MiB"
 
 
+def format_run_memory(total: int, state: int | None) -> str:
+    """The memory that running takes, with the state's share where that is known."""
+    share = "" if state is None else f", of which the state takes {format_memory(state)} when the KV cache is full"
+    return f"Running takes about {format_memory(total)}{share}"
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"

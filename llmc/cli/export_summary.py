@@ -13,7 +13,7 @@ from llmc.cli.imports import lean_imports
 from llmc.cli.progress import progress_display
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.bundle import Bundle
-from llmc.units import format_duration, format_memory, format_size
+from llmc.units import format_duration, format_memory, format_run_memory, format_size
 
 if TYPE_CHECKING:
     from llmc.exporter.plan import Plan
@@ -63,6 +63,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             yield f"  {stage.name:<12}{layers:<16}{format_size(stage.weight_bytes):>10}"
         for name, size in target.other_bytes.items():
             yield f"  {name:<28}{format_size(size):>10}"
+        yield f"  {format_run_memory(target.run_memory, target.state_bytes)}"
     phases = ", ".join(f"{name} {format_memory(size)}" for name, size in plan.memory.phases.items())
     yield f"\nPredicted peak memory: {format_memory(plan.peak_memory)} ({phases})"
     uses = {"bundle": plan.bundle_bytes, "cache": plan.cache_bytes, "download": plan.download_bytes}

@@ -12,7 +12,7 @@ from llmc.bundle.manifest import Stage
 from llmc.bundle.towers import describe_dropped, dropped_towers
 from llmc.cli.common import json_option, print_json, write_text
 from llmc.runtime.bundle import Bundle
-from llmc.units import format_size
+from llmc.units import format_run_memory, format_size
 
 
 @click.command("inspect")
@@ -43,6 +43,10 @@ def _as_json(bundle: Bundle, present: list[str]) -> dict[str, Any]:
     result["model"]["dropped_towers"] = dropped_towers(bundle.manifest.model)
     for name, target in result["targets"].items():
         target.update(size=_target_size(bundle, name), present=name in present)
+        entry = bundle.manifest.targets[name]
+        target["state_bytes"] = entry.state_bytes(bundle.manifest.context)
+        for stage, listed in zip(entry.stages, target["stages"], strict=True):
+            listed["caches"] = [asdict(slot) for slot in stage.caches]
     extras = {"path": str(bundle.path), "size": bundle.size, "context": bundle.manifest.context}
     return extras | result | {"report": bundle.report}
 
@@ -50,8 +54,9 @@ def _as_json(bundle: Bundle, present: list[str]) -> dict[str, Any]:
 def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
     manifest, model = bundle.manifest, bundle.manifest.model
     revision = f" at {model.revision[:12]}" if model.revision else ""
+    version = manifest.migrated_from or manifest.format_version
     rows = {
-        "Bundle": f"{bundle.path} ({format_size(bundle.size)}, format {manifest.format_version})",
+        "Bundle": f"{bundle.path} ({format_size(bundle.size)}, format {version})",
         "Model": f"{model.name}{revision}",
         "": f"{model.model_type}, {model.parameters:,} parameters, {model.layers} layers, "
         f"width {model.hidden_size}, vocabulary {model.vocab_size:,}",
@@ -67,12 +72,14 @@ def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
         yield ""
         yield f"Target {name} ({format_size(_target_size(bundle, name)) if name in present else 'not in this copy'})"
         yield f"  {target.computes}"
+        if target.run_memory:
+            yield f"  {format_run_memory(target.run_memory, target.state_bytes(manifest.context))}"
         if chips := sorted({chip for stage in target.stages for graph in stage.graphs for chip in graph.compiled}):
             yield f"  Compiled for {', '.join(chips)}"
         width = max((len(stage.name) for stage in target.stages), default=0)
         yield from (f"  {stage.name:<{width}}  {_describe_stage(stage)}" for stage in target.stages)
         if target.flexible:
-            yield f"  Whole model with a free token count: {target.flexible}"
+            yield f"  Whole model with a dynamic token count: {target.flexible}"
 
 
 def _describe_precision(bundle: Bundle) -> str:

@@ -10,6 +10,7 @@ from llmc.compiler.ir_dump import IrDump
 from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
+from llmc.exporter.run_memory import run_memory
 from llmc.exporter.targets import check_further_inputs, check_support
 from llmc.inputs.options import ExportOptions, PassSpec
 from llmc.passes.fuse import Fuse
@@ -102,7 +103,8 @@ def compile_program(
 
 def _lowered(target: Target, program: Program) -> Lowered:
     build = target.build(program)
-    return Lowered(target, program, replace(build, entry=replace(build.entry, socs=list(target.chosen_socs))))
+    entry = replace(build.entry, socs=list(target.chosen_socs), run_memory=run_memory(target, program, build.entry))
+    return Lowered(target, program, replace(build, entry=entry))
 
 
 def run_target_passes(

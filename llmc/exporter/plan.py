@@ -9,6 +9,7 @@ from typing import Any
 from llmc.errors import InputError
 from llmc.exporter import machine
 from llmc.exporter.compilation import Lowered
+from llmc.exporter.run_memory import state_bytes
 from llmc.exporter.sizing import stored_bytes
 from llmc.units import MIB, format_memory, format_size
 
@@ -35,6 +36,8 @@ class TargetPlan:
     stages: list[StagePlan]
     other_bytes: dict[str, int]
     warnings: list[str]
+    state_bytes: int  # with a full cache
+    run_memory: int  # all that running takes, the state included
 
     @classmethod
     def of(cls, lowered: Lowered, text_folder: Path) -> TargetPlan:
@@ -43,7 +46,9 @@ class TargetPlan:
         graphs = lowered.size - binaries - sum(stage.weight_bytes for stage in stages)
         other = {"graphs": graphs, "binaries": binaries, "tokenizer": target.text_bytes(text_folder)}
         size, listed = lowered.size + other["tokenizer"], {name: part for name, part in other.items() if part}
-        return cls(target.name, lowered.build.entry.computes, size, stages, listed, target.warnings())
+        entry = lowered.build.entry
+        state = state_bytes(target, lowered.program, entry)
+        return cls(target.name, entry.computes, size, stages, listed, target.warnings(), state, entry.run_memory)
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,12 @@ def make_report(
             "name": item.target.name,
             "computes": item.build.entry.computes,
             "size": folder_bytes(folder / item.target.name),
+            "state_bytes": planned.state_bytes,
+            "run_memory": planned.run_memory,
             "job_seconds": monitor.job_seconds[item.target.name],
             "stages": [asdict(stage) for stage in stage_plans(item)],
         }
-        for item in compiled.lowered
+        for item, planned in zip(compiled.lowered, plan.targets, strict=True)
     ]
     return {
         "model": plan.model,

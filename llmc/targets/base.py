@@ -143,6 +143,10 @@ class Target(ABC):
         """Predicted bytes that the engine takes to load and run one static graph of the stage, its cache aside."""
         return 2 * stage.weight_bytes
 
+    def device_memory(self, stage: Stage) -> int:
+        """Returns `engine_memory`. Override it where the device takes less than this machine's emulator does."""
+        return self.engine_memory(stage)
+
     def checking_seconds(self, program: Program) -> float:
         """Returns the predicted CPU seconds that a slow engine or an emulator adds to the closing check."""
         return 0.0

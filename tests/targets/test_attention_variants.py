@@ -55,6 +55,7 @@ def test_integer_activations_stay_close(tmp_path, model, target):
     """The export's own check runs Qualcomm's graphs on its emulator."""
     source = tiny_model(tmp_path / "source", **MODELS[model])
     options = {"precision": "A16W8", "shapes": SHAPES, "calibration_tokens": 1024, "calibration_window": 48}
+    options["chunks"] = 2  # four layers of very sharp attention on 8-bit keys are more than one chunk's tolerance
     bundle = llmc.export(source, output=tmp_path / "bundle", targets=target, **options)
 
     def closely(expected, actual):

@@ -1,9 +1,13 @@
 """`--cache-precision` and `--context` on every target."""
 
+import json
+
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import llmc
+from llmc.cli.main import main
 from llmc.inputs.options import make_options
 from llmc.shapes import Shape, shapes_for_context
 from tests.support.families import family_model
@@ -126,3 +130,19 @@ def test_a_short_chat_in_a_long_context_runs_only_the_smallest_graphs(tmp_path):
     ids = random_ids(1100)
     np.testing.assert_allclose(session.decoder.logits(ids, 90), reference_logits(source, ids)[-90:], atol=3e-4)
     assert loaded == {0, 1024, 4096}
+
+
+def test_the_plan_inspect_and_the_report_agree_on_the_state_and_the_memory_to_run(tmp_path):
+    source = family_model(tmp_path / "source", "gemma3")
+    options = {"targets": "openvino", "precision": "FP32", "context": 200, "cache_precision": "fp16", "verify": False}
+    (planned,) = llmc.export(source, dry_run=True, **options).to_json()["targets"]
+    bundle = llmc.export(source, output=tmp_path / "bundle", **options)
+    shown = json.loads(CliRunner().invoke(main, ["inspect", str(bundle), "--json"]).stdout)["targets"]["openvino"]
+    for figures in (shown, bundle.report["targets"][0]):
+        assert (figures["state_bytes"], figures["run_memory"]) == (planned["state_bytes"], planned["run_memory"])
+    assert "Running takes about" in CliRunner().invoke(main, ["inspect", str(bundle)]).stdout
+    assert "Running takes about" in (bundle.path / "report.html").read_text()
+    # Keys and values of 2 heads of 16 in float16, for two layers. Steps of 200 leave the flexible graph no ring.
+    assert planned["state_bytes"] == 2 * 2 * 16 * 2 * 2 * 200 < planned["run_memory"]
+    ringed = llmc.export(source, dry_run=True, **options | {"context": None, "shapes": "8t200c"}).targets[0]
+    assert ringed.state_bytes == 2 * 2 * 16 * 2 * (200 + 6 + 6 + 8)

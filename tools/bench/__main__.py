@@ -22,6 +22,7 @@ SECTIONS = {
     "ladder": long_contexts.ladder,
     "state-sizes": long_contexts.state_sizes,
     "cache-precision": long_contexts.cache_precision,
+    "run-memory": long_contexts.run_memory,
     "recall": long_contexts.recall,
     "refusals": refusals.refusals,
     "openvino": accuracy.on_openvino,

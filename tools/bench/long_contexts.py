@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 
 import llmc
+from llmc.runtime.text import Tokenizer
 from tools.bench import pages
 from tools.bench.running import start_driver
 from tools.bench.workspace import Workspace
@@ -15,6 +16,7 @@ from tools.bench.workspace import Workspace
 _LONG, _SHORT = 32_768, 1024
 _PROMPT_TOKENS, _REPLY_TOKENS = 32, 32
 _FACTS = {"blue door": "48213", "cellar": "77052", "garden gate": "90641"}
+_RUN_CONTEXT = 2000
 _HAYSTACK_TOKENS = 6000
 
 
@@ -104,3 +106,19 @@ def recall(workspace: Workspace) -> None:
     }
     header = [f"{len(prompts[0]):,} tokens", f"facts found, of {len(_FACTS)}"]
     pages.publish("recall", pages.table(header, [[label, found[name]] for name, label in labels.items()]))
+
+
+def run_memory(workspace: Workspace) -> None:
+    """The peak of `llmc run` on a prompt that nearly fills the cache, beside the plan's figure."""
+    model, rows, prompt = workspace.model("135M"), [], workspace.output("prompt.txt")
+    for target in ("onnx", "openvino", "executorch"):
+        flags = ("-t", target, "-p", "A8W4", "--method", "rtn", "--context", _RUN_CONTEXT, "--no-verify")
+        workspace.export(model, f"run-{target}", *flags)
+        folder = workspace.output(f"run-{target}")
+        tokenizer = Tokenizer(folder)
+        prompt.write_text(tokenizer.decode(tokenizer.encode(workspace.text.read_text()[:20_000])[: _RUN_CONTEXT - 100]))
+        peak = workspace.llmc("run", folder, "--prompt-file", prompt, "--max-new-tokens", 16).mebibytes
+        (planned,) = workspace.report(f"run-{target}")["targets"]
+        state, total = planned["state_bytes"] / 2**20, planned["run_memory"] / 2**20
+        rows.append([f"`{target}`", f"{state:,.0f}", f"{total:,.0f}", f"{peak:,.0f}"])
+    pages.publish("run-memory", pages.table(["target", "state, MiB", "planned MiB", "measured MiB"], rows))

@@ -54,11 +54,11 @@ class Workspace:
         checkpoint.fetch_weights()
         return checkpoint.folder
 
-    def random_model(self, name: str, layers: int) -> Path:
-        folder = self.folder / "models" / f"{name}-{layers}"
+    def random_model(self, name: str, layers: int, weights: bool = True) -> Path:
+        folder = self.folder / "models" / f"{name}-{layers}{'' if weights else '-config'}"
         if not folder.exists():
             command = [sys.executable, ROOT / "tools" / "random_checkpoint.py", name, folder, "--layers", str(layers)]
-            subprocess.run(command, check=True)
+            subprocess.run([*command, *([] if weights else ["--config-only"])], check=True)
         return folder
 
     def output(self, name: str, fresh: bool = False) -> Path:

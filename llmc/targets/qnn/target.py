@@ -166,6 +166,10 @@ class QnnTarget(Target):
     def engine_memory(self, stage: Stage) -> int:
         return costs.emulator_memory(stage)
 
+    def device_memory(self, stage: Stage) -> int:
+        """Returns the size of one shape's binary, which the NPU maps. It has not been measured on a chip."""
+        return costs.binary_bytes(stage, stage.shapes[:1])
+
 
 def _too_slow_to_emulate(program: Program) -> tuple[str, ...]:
     """The emulator takes minutes a token for a 3B model, so it gets the stages that fit a fixed time, in order."""
