@@ -9,6 +9,7 @@ BUILT_IN_TARGETS = {
     "openvino": "llmc.targets.openvino",
     "qnn": "llmc.targets.qnn",
     "executorch": "llmc.targets.executorch",
+    "mediatek": "llmc.targets.mediatek",
     "onnx-genai": "llmc.targets.onnx_genai",
     "openvino-genai": "llmc.targets.openvino_genai",
 }

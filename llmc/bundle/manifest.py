@@ -48,6 +48,11 @@ class Stage:
     weight_bytes: int = 0
 
     @property
+    def gives_logits(self) -> bool:
+        """Whether it is a slice of the head, or a last chunk that holds the whole head."""
+        return bool(self.interface.find("logits"))
+
+    @property
     def caches(self) -> list[CacheSlot]:
         kept = (state for state in self.interface.states if state.kind != "recurrent")
         return list(dict.fromkeys(CacheSlot(state.slot, state.window) for state in kept))

@@ -102,8 +102,8 @@ def _check_contents(manifest: Manifest) -> None:
         for path in graph_paths(target):
             _check_path(path)
         _check_interface(target.interface, f"target {name}")
-        roles = [stage.role for stage in target.stages]
-        if not (roles[0] == "embedding" and roles[-1] == "head" if roles else target.flexible):
+        stages = target.stages
+        if not (stages[0].role == "embedding" and stages[-1].gives_logits if stages else target.flexible):
             raise ValueError(f"target {name} lacks its embedding or its head")
         for stage in target.stages:
             held = {(graph.tokens, graph.cache) for graph in stage.graphs}

@@ -222,7 +222,7 @@ class StaticDecoder(Decoder):
             kept = slice(max(window.skip, first_kept - window.start), window.count)
             if kept.start < kept.stop:
                 values = {name: rows[kept] for name, rows in values.items()}
-                slices = [head.run(x[kept], None, values) for head in self._heads]
+                slices = [head.run(x[kept], None, values) for head in self._heads] or [x[kept]]
                 yield slices[0] if len(slices) == 1 else np.concatenate(slices, axis=1)
 
 

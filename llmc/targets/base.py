@@ -67,6 +67,7 @@ class Checking:
     # tolerance may then be off by twice what such rounding causes in the interpreter.
     int8_block: int = 0
     cpu_stages: tuple[str, ...] = ()  # names of stages that run on the CPU, where `device` is too slow for them all
+    positions_from_mask: bool = False  # a token's position is the number of cache slots that it sees
 
 
 class Target(ABC):

@@ -72,7 +72,8 @@ class LoweringCheck:
         self._loss = Loss(self._ids[None])
         self._phases = phases(self._windows)
         self._late, skipped = late_windows(item.target)
-        self._skip = Skip(len(self._ids), skipped, leaves_gap=_writes_at_positions(engine))
+        leaves_gap = self._checking.positions_from_mask or _writes_at_positions(engine)
+        self._skip = Skip(len(self._ids), skipped, leaves_gap)
         self._last_position = [*self._windows, *self._late][-1].end + skipped - 1
 
     def run(self, flexible: bool, advance: Advance) -> dict[str, Any]:
@@ -103,6 +104,10 @@ class LoweringCheck:
                 [actual] = run_stage(self._engine, stage, device, [x], self._windows)
                 figures = self._check_head(stage, graphs[stage.name], x, actual, column)
                 column += actual.shape[1]
+            elif stage.gives_logits:
+                [actual] = run_stage(engine, stage, device, [x], windows, engine.place)
+                final = run(graphs[stage.name], x, skip=self._skip)
+                figures, x = self._check_chunk_with_head(stage, final, actual), final[:early]
             else:
                 [actual] = run_stage(engine, stage, device, [x], windows, engine.place)
                 figures, x = self._check_body(stage, graphs[stage.name], x, actual), actual
@@ -125,6 +130,18 @@ class LoweringCheck:
             return logit_error(expected, head_logits([graph], x, block)).by_token(whole_rows=False)
 
         return self._judge(stage.name, error.by_token(whole_rows=False), noise)
+
+    def _check_chunk_with_head(self, stage: Stage, final: Tensor, actual: Tensor) -> dict[str, float]:
+        """`final` is the interpreter's input to the head."""
+        heads, early, error = body_and_head(self._item.program)[1], len(self._ids), LogitError(len(final))
+        expected = head_logits(heads, final)
+        compare(expected, slice(0, len(final)), 0, actual, error)
+        compare(self._reference, slice(0, early), 0, actual[:early], self._loss)
+
+        def noise(block: int) -> Tensor:
+            return logit_error(expected, head_logits(heads, final, block)).by_token()
+
+        return self._judge(f"{_describe(stage)} with the head", error.by_token(), noise)
 
     def _check_whole(self, expected: Logits) -> dict[str, float]:
         error, keep = LogitError(len(self._ids)), whole_rows(self._item)

@@ -60,10 +60,17 @@ def _static_memory(item: Lowered) -> int:
     if not item.build.entry.stages:
         return 0
     tokens = [*probe_windows(item.target), *late_windows(item.target)[0]][-1].end
-    return _FIXED + max(
-        item.target.engine_memory(stage) + _cache_memory(stage.graph, item) + _FLOAT * tokens * stage.graph.output.size
+    needs = {
+        stage.name: item.target.engine_memory(stage)
+        + _cache_memory(stage.graph, item)
+        + _FLOAT * tokens * stage.graph.output.size
         for stage in item.program.stages
-    )
+    }
+    if (last := item.build.entry.stages[-1]).role == "chunk":  # it holds the head, and gives a whole step's logits
+        heads, step = item.program.with_role("head"), max(graph.tokens for graph in last.graphs)
+        logits = _FLOAT * (tokens + 2 * step) * sum(head.graph.output.size for head in heads)
+        needs[last.name] += sum(head.weight_bytes for head in heads[1:]) + needs[heads[0].name] + logits
+    return _FIXED + max(needs.values())
 
 
 def _streaming_memory(program: Program, tokens: int) -> int:

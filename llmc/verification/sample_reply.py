@@ -113,7 +113,7 @@ def _by_stages(engine: Engine, columns: int, ids: list[int], keep: int) -> list[
             slices.append(logits)
         else:
             [x] = run_stage(engine, stage, "cpu", [x], plan_windows([shape], 0, len(ids)))
-    return _likeliest(slices, columns)
+    return _likeliest(slices or [x[-keep:]], columns)  # with no stages of the head, the last chunk holds it
 
 
 def _by_interpreter(item: Lowered, columns: int, ids: list[int], keep: int) -> list[int]:

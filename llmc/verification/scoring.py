@@ -53,14 +53,14 @@ def score_stages(
     for stage, device in zip(stages, devices, strict=True):
         outputs, width = [], 0
         for number, output in enumerate(run_stage(engine, stage, device, sequences, windows)):
-            if stage.role == "head":
+            if stage.gives_logits:
                 compare(reference, slice(number * length, (number + 1) * length), column, output, loss)
                 width = output.shape[1]
             else:
                 outputs.append(output)
             advance((stage.weight_bytes + 1) / total)
         sequences, column = outputs or sequences, column + width
-        if stage.role == "chunk":
+        if stage.role == "chunk" and not stage.gives_logits:
             kept[stage.name] = outputs[0][:_DRIFT_TOKENS].clone()
     return kept
 

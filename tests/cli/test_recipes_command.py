@@ -22,7 +22,7 @@ def test_the_list_describes_each_recipe():
 
 def test_there_is_a_small_recipe_for_every_target():
     targets = {make_options(name).targets[0] for name in shipped_recipes() if name.startswith("smollm2")}
-    assert targets == {"onnx", "openvino", "qnn", "executorch", "onnx-genai", "openvino-genai"}
+    assert targets == {"onnx", "openvino", "qnn", "mediatek", "executorch", "onnx-genai", "openvino-genai"}
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

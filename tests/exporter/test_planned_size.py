@@ -4,8 +4,13 @@ import llmc
 from tests.support.models import tiny_model
 from tools.random_checkpoint import CONFIGS, write_checkpoint
 
-TARGETS = ("onnx", "openvino", "qnn", "executorch", "onnx-genai", "openvino-genai")
-PACKAGES = {"qnn": "onnxruntime_qnn", "onnx-genai": "onnxruntime_genai", "openvino-genai": "openvino_genai"}
+TARGETS = ("onnx", "openvino", "qnn", "executorch", "mediatek", "onnx-genai", "openvino-genai")
+PACKAGES = {
+    "mediatek": "executorch",
+    "qnn": "onnxruntime_qnn",
+    "onnx-genai": "onnxruntime_genai",
+    "openvino-genai": "openvino_genai",
+}
 NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 32}
 
 
@@ -32,7 +37,9 @@ def check_plan(model, output, target, precision, **more):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_planned_size_is_close_and_its_rows_add_up(tied, tmp_path, target):
-    assert 0.99 < check_plan(tied, tmp_path / "out", target, "A16W4" if target == "qnn" else "A8W4") < 1.05
+    assert (
+        0.99 < check_plan(tied, tmp_path / "out", target, "A16W4" if target in ("qnn", "mediatek") else "A8W4") < 1.05
+    )
 
 
 @pytest.mark.full

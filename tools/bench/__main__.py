@@ -40,6 +40,7 @@ SECTIONS = {
     "executorch": devices.executorch_accuracy,
     "executorch-export": devices.executorch_export,
     "executorch-3B": devices.executorch_at_3b,
+    "mediatek-3B": devices.mediatek_at_3b,
 }
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 

@@ -101,3 +101,10 @@ def executorch_at_3b(workspace: Workspace) -> None:
     run = mediatek_command(workspace, "llama-3.2-3b", 8, 2, "-t", "executorch")
     label, _, *memory = memory_row("3B width, 8 layers in 2 chunks", run)
     pages.publish("executorch 3B", pages.table([MEMORY_HEADER[0], *MEMORY_HEADER[2:]], [[label, *memory]]))
+
+
+def mediatek_at_3b(workspace: Workspace) -> None:
+    """Four layers to a chunk, as in the whole model's seven chunks. The last also holds the head."""
+    run = mediatek_command(workspace, "llama-3.2-3b", 8, 2, "-t", "mediatek")
+    label, _, *memory = memory_row("3B width, 8 layers in 2 chunks", run)
+    pages.publish("mediatek 3B", pages.table([MEMORY_HEADER[0], *MEMORY_HEADER[2:]], [[label, *memory]]))

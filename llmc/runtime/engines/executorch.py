@@ -50,10 +50,8 @@ class ExecuTorchEngine(Engine):
         entry = self.target.settings["files"][graph.file]
         data = str(self.folder / entry["data"]) if "data" in entry else None
         module = bindings._load_for_executorch(str(self.folder / graph.file), data)
-        interface = self.interface_of(graph)
-        inputs, outputs = ([port.name for port in ports] for ports in (interface.inputs, interface.outputs))
         tables = [HostTable(self.folder, table) for table in entry.get("tables", ())]
-        method = _Method(module, graph.method, inputs, outputs, tables)
+        method = _Method(module, graph.method, entry["inputs"], entry["outputs"], tables)
         _loaded.add(method)
         return method
 

@@ -34,7 +34,7 @@ def write_stage(
         graph_name(stage, shape.tokens, shape.cache): lower(stage, shape, interface, form, constants)
         for shape in stage.shapes
     }
-    program = partitioned(methods, delegate, stage.name, _config()) if delegate else _emitted(methods, form)
+    program = partitioned(methods, delegate, stage.name, _config()) if delegate else emitted(methods, form, _config())
     with (folder / file_name(stage)).open("wb") as file:
         program.write_to_file(file)
     if stage.role == "embedding":
@@ -48,8 +48,9 @@ def _config() -> Any:
     )
 
 
-def _emitted(methods: Mapping[str, Method], form: Form) -> Any:
-    store, config = vendor.NamedDataStore(), _config()
+def emitted(methods: Mapping[str, Method], form: Form, config: Any) -> Any:
+    """Returns the finished program, on XNNPACK or the portable kernels."""
+    store = vendor.NamedDataStore()
     if form.kernels == "xnnpack":
         values = reachable(value for method in methods.values() for value in method.outputs)
         methods = {name: xnnpack.delegated(method, store) for name, method in methods.items()}

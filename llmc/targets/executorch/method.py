@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from llmc.bundle.ports import Interface
-from llmc.compiler.ir import MAIN, Node, Stage
+from llmc.compiler.ir import MAIN, Graph, Node, Stage
 from llmc.shapes import Shape
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.form import HOST_ROWS, Form
@@ -19,18 +19,24 @@ _NOT_ROUNDED = ("constant", "reshape", "transpose", "slice")
 
 def lower(stage: Stage, shape: Shape, interface: Interface, form: Form, constants: Constants) -> Method:
     lowering = Lowering(shape, interface, form, constants)
-    lowered: dict[Node, Value] = {}
-    for node in stage.graph:
-        rule = _input if node.op == "input" else RULES[node.op]
-        value = rule(lowering, node, *(lowered[item] for item in node.inputs))
-        lowered[node] = (
-            lowering.rounded_as(node, value) if node.dtype == "float" and node.op not in _NOT_ROUNDED else value
-        )
+    lowered = lower_nodes(lowering, stage.graph)
     lowering.outputs[interface.main_output] = lowered[stage.graph.output]
     lowering.outputs |= {value_port(name): lowered[node] for name, node in stage.graph.further_outputs.items()}
     inputs = [lowering.inputs[port.name] for port in interface.inputs]
     inputs += [lowering.inputs[name] for name in sorted(lowering.inputs) if name.startswith(HOST_ROWS)]
     return Method(inputs, [lowering.outputs[port.name] for port in interface.outputs])
+
+
+def lower_nodes(lowering: Lowering, graph: Graph) -> dict[Node, Value]:
+    """Returns each node's value. A port that is already among `lowering.inputs` is read from there."""
+    lowered: dict[Node, Value] = {}
+    for node in graph:
+        rule = _input if node.op == "input" else RULES[node.op]
+        value = rule(lowering, node, *(lowered[item] for item in node.inputs))
+        lowered[node] = (
+            lowering.rounded_as(node, value) if node.dtype == "float" and node.op not in _NOT_ROUNDED else value
+        )
+    return lowered
 
 
 def _input(lowering: Lowering, node: Node) -> Value:
