@@ -10,6 +10,7 @@ BUILT_IN_TARGETS = {
     "qnn": "llmc.targets.qnn",
     "executorch": "llmc.targets.executorch",
     "mediatek": "llmc.targets.mediatek",
+    "executorch-llm": "llmc.targets.executorch_llm",
     "onnx-genai": "llmc.targets.onnx_genai",
     "openvino-genai": "llmc.targets.openvino_genai",
 }

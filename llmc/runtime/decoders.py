@@ -229,10 +229,9 @@ class StaticDecoder(Decoder):
 class FlexibleDecoder(Decoder):
     """Runs the one graph whose token count is dynamic, with no padding."""
 
-    draft_step = MAX_DRAFT_STEP
-
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
+        self.draft_step = MAX_DRAFT_STEP if engine.checks_drafts else 1
         self._step = engine.manifest.flexible_step
         self._appends_only = all(state.kind == "append" for state in engine.target.interface.states)
         self._load_seconds = 0.0

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from llmc.cli.main import main
 from llmc.inputs.options import make_options
 from llmc.inputs.recipe import shipped_recipes
+from llmc.target_names import BUILT_IN_TARGETS
 
 
 def llmc(*arguments):
@@ -22,7 +23,7 @@ def test_the_list_describes_each_recipe():
 
 def test_there_is_a_small_recipe_for_every_target():
     targets = {make_options(name).targets[0] for name in shipped_recipes() if name.startswith("smollm2")}
-    assert targets == {"onnx", "openvino", "qnn", "mediatek", "executorch", "onnx-genai", "openvino-genai"}
+    assert targets == set(BUILT_IN_TARGETS)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

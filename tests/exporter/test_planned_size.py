@@ -23,7 +23,7 @@ def tied(tmp_path_factory):
 
 
 def check_plan(model, output, target, precision, **more):
-    pytest.importorskip(PACKAGES.get(target, target))
+    pytest.importorskip(PACKAGES.get(target, target.removesuffix("-llm")))
     options = {"targets": target, "precision": precision, "method": "rtn", "calibration_tokens": 1024, **more}
     plan = llmc.export(model, dry_run=True, **options)
     bundle = llmc.export(model, output=output, verify=False, **options)
@@ -35,7 +35,7 @@ def check_plan(model, output, target, precision, **more):
     return plan.bundle_bytes / bundle.size
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "executorch-llm"])
 def test_the_planned_size_is_close_and_its_rows_add_up(tied, tmp_path, target):
     assert (
         0.99 < check_plan(tied, tmp_path / "out", target, "A16W4" if target in ("qnn", "mediatek") else "A8W4") < 1.05
@@ -57,3 +57,11 @@ def test_the_planned_size_is_close_where_graphs_are_much_of_it(tmp_path, target,
     sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "max_position_embeddings": 8192}
     model = tiny_model(tmp_path / "model", "gemma2", sliding_window=128, **sizes)
     check_plan(model, tmp_path / "out", target, precision, **more)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["A8W4", "A8W8", "FP16"])
+def test_the_planned_size_of_one_whole_pte_is_close(tmp_path, precision):
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+    model = tiny_model(tmp_path / "model", "gemma3_text", sliding_window=128, **sizes)
+    check_plan(model, tmp_path / "out", "executorch-llm", precision)

@@ -63,6 +63,7 @@ SETUPS = [
     Setup("openvino", "FP32", 2e-5),
     Setup("executorch", "FP32", 2e-5),
     Setup("executorch", "A16W8", 3e-3),
+    Setup("executorch-llm", "FP32", 2e-5),
     Setup("qnn", "A16W8", 3e-3, "npu", frozenset({"erf", "log", "softplus"}), 0.02),
     Setup("mediatek", "A16W8", 3e-3),
 ]
@@ -117,9 +118,11 @@ def failures(folder, setup, cases, without=()):
     hidden, expected = (run_graph(Graph(node), IDS) for node in (graph.find("embedding")[0], graph.output.inputs[0]))
     wide, narrow = target.options.shapes
     windows = [Window(wide, 0, 8), Window(wide, 8, 2), Window(narrow, 10, 1)]
-    runs = {"": next(run_stage(engine, engine.target.stages[1], setup.device, [hidden], windows))}
+    runs = {}
+    if engine.target.stages:
+        runs[""] = next(run_stage(engine, engine.target.stages[1], setup.device, [hidden], windows))
     if engine.target.flexible:
-        steps = run_whole(engine, [IDS], [(0, 10), (10, 11)], len(IDS))
+        steps = run_whole(engine, [IDS], [(0, 8), (8, 10), (10, 11)], len(IDS))
         runs[" in the flexible graph"] = torch.cat([logits.clone() for _, logits in steps])
     sizes = [node.size for node in results.values()]
     errors = {

@@ -109,7 +109,8 @@ def test_building_changes_neither_the_target_nor_the_program(name, model, monkey
         return builds[0]
 
     monkeypatch.setattr(kind, "build", watched)
-    llmc.export(model, targets=name, precision="A16W8", shapes="4t32c,1t32c", calibration_tokens=64, dry_run=True)
+    precision = "A16W8" if "A16W8" in kind.precisions else kind.precisions[0]
+    llmc.export(model, targets=name, precision=precision, shapes="4t32c,1t32c", calibration_tokens=64, dry_run=True)
     assert builds[0].entry == builds[1].entry
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, defaults, devices, exporting, long_contexts, plans, refusals, running
+from tools.bench import accuracy, defaults, devices, executorch_llm, exporting, long_contexts, plans, refusals, running
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -39,6 +39,7 @@ SECTIONS = {
     "qualcomm": devices.qualcomm,
     "executorch": devices.executorch_accuracy,
     "executorch-export": devices.executorch_export,
+    "executorch-llm": executorch_llm.beside_export_llm,
     "executorch-3B": devices.executorch_at_3b,
     "mediatek-3B": devices.mediatek_at_3b,
 }

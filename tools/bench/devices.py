@@ -76,7 +76,7 @@ def executorch_accuracy(workspace: Workspace) -> None:
 def executorch_export(workspace: Workspace) -> None:
     model, flags = workspace.model("135M"), ("-t", "executorch", *DATA_FREE)
     runs = [workspace.export(model, "executorch-rtn", *flags, cold=True) for _ in range(workspace.repeats)]
-    seconds, peer = [run.seconds for run in runs], _executorch_exporter(workspace, model)
+    seconds, peer = [run.seconds for run in runs], executorch_exporter(workspace, model)
     slower = pages.ratios([peer.seconds] * len(runs), seconds)
     rows = [
         ["llmc, both shapes", pages.spread(seconds), *_memory(max(runs, key=lambda run: run.mebibytes)), ""],
@@ -86,7 +86,7 @@ def executorch_export(workspace: Workspace) -> None:
     pages.publish("executorch export", pages.table(header, rows))
 
 
-def _executorch_exporter(workspace: Workspace, model: Path) -> Measurement:
+def executorch_exporter(workspace: Workspace, model: Path) -> Measurement:
     """Converting the checkpoint to the exporter's own names is not timed."""
     python, folder = workspace.peer_python("executorch"), workspace.output("export_llm", fresh=True)
     measure([python, DRIVERS / "convert_for_executorch.py", model, folder])

@@ -28,7 +28,7 @@ class Driver:
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self.process = process
 
-    def reply(self, prompt: list[int], new_tokens: int) -> tuple[float, float]:
+    def reply(self, prompt: list[int] | str, new_tokens: int) -> tuple[float, float]:
         """Seconds to the first token, and for the rest."""
         time.sleep(0.3)  # the runtime before may still be spinning
         print(json.dumps([prompt, new_tokens]), file=self.process.stdin, flush=True)

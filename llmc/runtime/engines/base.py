@@ -53,6 +53,8 @@ class FlexibleModel(Protocol):
 class Engine(ABC):
     """Loads one target's graphs. Each engine module calls its subclass `ENGINE`."""
 
+    checks_drafts = True  # one step of its flexible graph gives the logits of several tokens
+
     def __init__(self, folder: Path, manifest: Manifest, target: TargetEntry, threads: int | None) -> None:
         self.folder = folder
         self.manifest = manifest

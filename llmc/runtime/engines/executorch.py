@@ -32,7 +32,7 @@ _DTYPES = {
     6: np.float32,
 }
 _STANDARD_ERROR = 2
-_loaded: WeakSet[_Method] = WeakSet()
+_loaded: WeakSet[object] = WeakSet()
 
 
 class ExecuTorchEngine(Engine):
@@ -44,16 +44,24 @@ class ExecuTorchEngine(Engine):
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
         if problem := missing_backends(self.target.settings["backends"]):
             raise UnsupportedError(f"{problem} Run the bundle with a build that has it, or export without --delegate.")
-        if not self._threads_chosen:
-            _choose_threads(self.threads)
-            self._threads_chosen = True
+        self.choose_threads()
         entry = self.target.settings["files"][graph.file]
         data = str(self.folder / entry["data"]) if "data" in entry else None
         module = bindings._load_for_executorch(str(self.folder / graph.file), data)
         tables = [HostTable(self.folder, table) for table in entry.get("tables", ())]
         method = _Method(module, graph.method, entry["inputs"], entry["outputs"], tables)
-        _loaded.add(method)
+        keep_thread_pool(method)
         return method
+
+    def choose_threads(self) -> None:
+        if not self._threads_chosen:
+            _choose_threads(self.threads)
+            self._threads_chosen = True
+
+
+def keep_thread_pool(user: object) -> None:
+    """Keeps the process's thread pool from being replaced while `user` lives."""
+    _loaded.add(user)
 
 
 def missing_backends(needed: Sequence[str]) -> str:

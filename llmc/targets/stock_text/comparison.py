@@ -21,6 +21,7 @@ from llmc.targets.stock_text import trial
 log = logging.getLogger("llmc")
 
 _LOAD_SECONDS = 300
+_GIVE_IDS = "Give it token ids, such as those of `Session.encode`."
 _TEXTS = (
     "Hello, world! It's 12345.",
     "a  b\n\n\tand a tab",
@@ -41,8 +42,13 @@ def applied_settings(bundle: Path, runtime: str, applied: Collection[str]) -> di
     return kept
 
 
-def warn_of_differences(bundle: Path, folder: Path, package: str, runtime: str, template_remedy: str) -> None:
-    """Runs samples through the runtime in `package`, whose regular expressions, normalizers and Jinja are its own."""
+def warn_of_differences(
+    bundle: Path, folder: Path, package: str, runtime: str, template_remedy: str | None, token_remedy: str = _GIVE_IDS
+) -> None:
+    """Runs samples through the runtime in `package`, whose regular expressions, normalizers and Jinja are its own.
+
+    `template_remedy` is None for a runtime that applies no chat template.
+    """
     if not find_spec(package):
         log.warning("%s is not installed, so the tokenizer and the chat template were not tried in it.", runtime)
         return
@@ -52,14 +58,14 @@ def warn_of_differences(bundle: Path, folder: Path, package: str, runtime: str, 
     texts = [*_TEXTS, *spaced, *(text for _, text in chats)]
     expected_ids = [original.encode(text) for text in texts]
     del original  # so that only one tokenizer is in memory
-    results = _run_trial(package, folder, texts, [chat for chat, _ in chats])
+    results = _run_trial(package, folder, texts, [chat for chat, _ in chats if template_remedy])
 
     for text, ids, result in zip(texts, expected_ids, results, strict=False):
         if result.get("value") != ids:
             fault = f"splits {text[:80]!r} into other tokens than the model's tokenizer does, so it may answer worse"
             if "error" in result:
                 fault = f"cannot run the model's tokenizer ({result['error']})"
-            log.warning("%s %s. Give it token ids, such as those of `Session.encode`.", runtime, fault)
+            log.warning("%s %s. %s", runtime, fault, token_remedy)
             if "error" in result:
                 return
             break

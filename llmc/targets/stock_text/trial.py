@@ -37,6 +37,15 @@ def _openvino_genai(folder: str) -> Tools:
     )
 
 
+def _executorch(folder: str) -> Tools:
+    """The runner's own tokenizer library. Asking for a start token applies the post-processor. It has no templates."""
+    from pytorch_tokenizers.pytorch_tokenizers_cpp import HFTokenizer
+
+    tokenizer = HFTokenizer()
+    tokenizer.load(f"{folder}/tokenizer.json")
+    return lambda text: tokenizer.encode(text, 1, 0), lambda _chat: ""
+
+
 def _report(value: Any) -> None:
     print(f"\n{RESULT_PREFIX}{json.dumps(value)}", flush=True)
 
@@ -53,9 +62,11 @@ def _main(request: dict[str, Any]) -> None:
 
     faulthandler.dump_traceback_later(request["load_seconds"], exit=True)
     try:
-        encode, render = {"onnxruntime_genai": _onnx_genai, "openvino_genai": _openvino_genai}[request["package"]](
-            request["folder"]
-        )
+        encode, render = {
+            "onnxruntime_genai": _onnx_genai,
+            "openvino_genai": _openvino_genai,
+            "pytorch_tokenizers": _executorch,
+        }[request["package"]](request["folder"])
     except Exception as error:
         _report({"error": " ".join(str(error).split())[:200]})
         return

@@ -23,6 +23,17 @@ if (folder / "genai_config.json").exists():
         generator = genai.Generator(peer, parameters)
         generator.append_tokens(ids.tolist())
         return torch.tensor(generator.get_output("logits")[0])
+elif (folder / "model.pte").exists():
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+    from executorch.extension.pybindings import portable_lib
+    from executorch.kernels import quantized  # noqa: F401
+
+    peer = portable_lib._load_for_executorch(str(folder / "model.pte"))
+
+    def peer_logits(ids: np.ndarray) -> torch.Tensor:
+        """A call gives only its last token's logits."""
+        steps = ([torch.tensor([[token]]), torch.tensor([position])] for position, token in enumerate(ids))
+        return torch.stack([peer.forward(inputs)[0].flatten() for inputs in steps])
 else:
     from optimum.intel import OVModelForCausalLM
 
