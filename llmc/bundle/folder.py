@@ -84,9 +84,9 @@ class BundleFolder:
                     raise InputError(f"{self.path / MANIFEST_NAME} is damaged: it has no hash for {name}. {_REMEDY}")
         if hashes:
             with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-                list(pool.map(self._check_hash, files))
+                list(pool.map(self.check_hash, files))
 
-    def _check_hash(self, name: str) -> None:
+    def check_hash(self, name: str) -> None:
         path = self.path / name
         try:
             with path.open("rb") as file:

@@ -24,7 +24,7 @@ COMMANDS = {
     "pack": "Copy the part of a bundle that one device needs.",
     "run": "Answer one prompt.",
     "chat": "Hold a conversation.",
-    "verify": "Compare a bundle with its source model.",
+    "verify": "Compare a bundle with its source model, or run its self-test.",
     "inspect": "Show what a bundle holds.",
     "bench": "Measure a bundle's speed and memory.",
     "recipes": "List the shipped recipes.",
@@ -127,7 +127,7 @@ def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, ModuleNotFoundError) and error.name and error.name.partition(".")[0] != "llmc":
         return (
             f"This command needs the Python package {error.name.partition('.')[0]}, which is not installed. "
-            "A runtime-only install can run, chat, inspect and bench. "
+            "A runtime-only install can run, chat, inspect, bench and verify --self-test. "
             "For the rest, run `pip install .` in llmc's source folder."
         ), InputError.exit_code
     if isinstance(error, MemoryError):

@@ -23,6 +23,7 @@ from llmc.units import format_size
 )
 @click.option("--max-kl", type=float, metavar="X", help="Exit with 3 if the KL is higher.")
 @click.option("--files-only", is_flag=True, help="Check the files' hashes, and run no model.")
+@click.option("--self-test", is_flag=True, help="Replay the bundle's own probe, with no torch and no source model.")
 @click.option("-t", "--target", metavar="NAME", help="One of the bundle's targets.  [default: its first]")
 @click.option("--device", type=click.Choice(["cpu", "gpu", "npu"], case_sensitive=False), help="[default: cpu]")
 @click.option("--offload", type=click.IntRange(0), metavar="N", help="Put only the first N chunks on the device.")
@@ -30,14 +31,23 @@ from llmc.units import format_size
 @click.option("--flexible/--static", help="Run the graph with a free token count, whole.  [default: static]")
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the source model.")
 @json_option
-def command(bundle: str, max_kl: float | None, files_only: bool, as_json: bool, **options: Any) -> None:
+def command(
+    bundle: str, max_kl: float | None, files_only: bool, self_test: bool, as_json: bool, **options: Any
+) -> None:
     """Check BUNDLE's files, and compare it on its real engine with the source model in float32.
 
     Prints the KL divergence, top-1 agreement, both perplexities, and the chunk where most error enters.
     """
-    from llmc.verification.api import check_limit, verify
+    from llmc.verification.api import check_limit, refuse_beside_self_test, verify
     from llmc.verification.gates import check_kl, within
 
+    if self_test:
+        from llmc.cli.self_test import run_self_test
+
+        placement = {key: options.pop(key) for key in ("target", "device", "offload", "threads")}
+        refuse_beside_self_test(max_kl=max_kl, files_only=files_only, **options)
+        run_self_test(bundle, as_json, placement)
+        return
     check_limit(max_kl, files_only)
     result: dict[str, Any]
     if files_only:

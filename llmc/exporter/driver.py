@@ -143,4 +143,6 @@ class Export:
         bundle = Bundle.open(folder)
         source, changed_by = prepared.model.source, changing_passes(bundle.manifest)
         subject = Subject(bundle, source, compiled.traced, compiled.float_program, compiled.lowered, changed_by)
-        return verify_export(subject, prepared.context, prepared.plan.memory.verification_room, self.options.max_kl)
+        result = verify_export(subject, prepared.context, prepared.plan.memory.verification_room, self.options.max_kl)
+        write_manifest(folder, record.with_probes(folder, bundle.manifest))
+        return result

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from llmc.bundle.manifest import TargetEntry
 from llmc.bundle.selection import chips_of, select_files
 from llmc.exporter.compilation import Lowered
+from llmc.runtime.self_test.probe import probe_bytes
 
 
 def packed_size(entry: TargetEntry, sizes: Mapping[str, int]) -> int:
@@ -18,4 +19,11 @@ def packed_size(entry: TargetEntry, sizes: Mapping[str, int]) -> int:
 def planned_packed_size(item: Lowered) -> int:
     """Returns `packed_size` from the jobs' predictions. A job's files are all kept, or all left out."""
     sizes = {item.target.path(job.makes[0] if job.makes else job.name): job.size for job in item.build.jobs}
-    return packed_size(item.build.entry, sizes) + item.size - sum(sizes.values())
+    return packed_size(item.build.entry, sizes) + item.size - sum(sizes.values()) + planned_probe_size(item)
+
+
+def planned_probe_size(item: Lowered) -> int:
+    """Returns the size of the self-test's probe, which only an export that verifies writes."""
+    stages = item.program.stages if item.build.entry.stages else ()
+    widths = [stage.graph.output.size for stage in stages if stage.role != "head"]
+    return probe_bytes(widths, len(stages) - len(widths)) if item.target.options.verify else 0

@@ -10,6 +10,7 @@ from llmc.errors import InputError
 from llmc.exporter import machine
 from llmc.exporter.compilation import Lowered
 from llmc.exporter.run_memory import state_bytes
+from llmc.exporter.packed_size import planned_probe_size
 from llmc.exporter.sizing import stored_bytes
 from llmc.units import MIB, format_memory, format_size
 
@@ -45,7 +46,9 @@ class TargetPlan:
         binaries = sum(job.size for job in lowered.build.jobs if job.isolated and not job.stored)
         graphs = lowered.size - binaries - sum(stage.weight_bytes for stage in stages)
         other = {"graphs": graphs, "binaries": binaries, "tokenizer": target.text_bytes(text_folder)}
-        size, listed = lowered.size + other["tokenizer"], {name: part for name, part in other.items() if part}
+        other["self-test"] = planned_probe_size(lowered)
+        size = lowered.size + other["tokenizer"] + other["self-test"]
+        listed = {name: part for name, part in other.items() if part}
         entry = lowered.build.entry
         state = state_bytes(target, lowered.program, entry)
         return cls(target.name, entry.computes, size, stages, listed, target.warnings(), state, entry.run_memory)

@@ -23,6 +23,7 @@ from llmc.exporter.planning import Preparation
 from llmc.inputs.calibration_sources import calibration_paths, shipped_sets
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.target_options import Catalog, Option
+from llmc.runtime.self_test.probe import PROBE_NAME
 from llmc.targets.base import Target
 from llmc.version import __version__
 
@@ -58,6 +59,12 @@ def make_manifest(
         files=files,
         position_switch=position_switch(compiled.lowered[0].program),
     )
+
+
+def with_probes(folder: Path, manifest: Manifest) -> Manifest:
+    """Returns the manifest with the self-test's probes listed, which the closing check wrote after it."""
+    probes = (f"{name}/{PROBE_NAME}" for name in manifest.targets)
+    return replace(manifest, files=manifest.files | {name: _entry(folder / name) for name in probes})
 
 
 def _target_entry(item: Lowered) -> TargetEntry:

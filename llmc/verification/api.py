@@ -26,6 +26,7 @@ def verify(
     window: int | None = None,
     max_kl: float | None = None,
     files_only: bool = False,
+    self_test: bool = False,
     target: str | None = None,
     device: str | None = None,
     offload: int | None = None,
@@ -40,6 +41,7 @@ def verify(
     text        a file to measure on, cut into `windows` runs of `window` tokens; by default a short shipped sample
     max_kl      raises QualityError above this
     files_only  checks sizes and hashes, and nothing else
+    self_test   replays the probe that the bundle carries, with no source model; raises QualityError if it fails
     flexible    runs the one graph with a free token count, where the default is the static graphs, a stage at a time
     """
     for name, value, least in (("windows", windows, 1), ("window", window, 2), ("threads", threads, 1)):
@@ -50,6 +52,13 @@ def verify(
         raise InputError("--files-only runs no model, so it has no use for --model or --text. Remove one or the other.")
     opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
     name = opened.target_name(target)
+    if self_test:
+        from llmc.runtime.self_test import run
+
+        given = {"model": model, "text": text, "windows": windows, "window": window, "max_kl": max_kl}
+        refuse_beside_self_test(**given, files_only=files_only, flexible=flexible, trust_remote_code=trust_remote_code)
+        run.check_passed(result := run.self_test(opened, name, device, offload, threads))
+        return result
     if files_only:
         return _check_files(opened, target)
 
@@ -70,6 +79,15 @@ def check_limit(max_kl: float | None, files_only: bool) -> None:
         raise InputError(f"--max-kl must be a number, 0 or more, not {max_kl!r}.")
     if max_kl is not None and files_only:
         raise InputError("--files-only runs no model, so it cannot check --max-kl. Remove one of the two.")
+
+
+def refuse_beside_self_test(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise InputError(
+                f"--self-test runs the bundle's own probe on every graph, so it has no use for "
+                f"--{name.replace('_', '-')}. Remove one of the two."
+            )
 
 
 def _check_files(bundle: Bundle, target: str | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -21,11 +22,12 @@ from llmc.compiler.trace import SourceNetwork
 from llmc.errors import QualityError
 from llmc.runtime.bundle import Bundle
 from llmc.runtime.engines import open_engine
+from llmc.runtime.self_test.probe import PROBE_NAME
 from llmc.units import format_memory
 from llmc.verification.comparison import Logits, logit_error, rms
 from llmc.verification.gates import check_kl, warn_of_large_loss
 from llmc.verification.interpreted import interpret
-from llmc.verification.lowering import Lowered, LoweringCheck, checking_of, probe_windows
+from llmc.verification.lowering import Lowered, LoweringCheck, checking_of, probe_recorder, probe_windows
 from llmc.verification.memory import runs_whole, whole_memory
 from llmc.verification.probe import sample_ids
 from llmc.verification.reference import Reference
@@ -53,16 +55,24 @@ class Subject:
 
 
 def verify_export(subject: Subject, context: Context, room: int, max_kl: float | None = None) -> dict[str, Any]:
-    """The report's `verification`. `room` is what `verification_memory` was given."""
+    """Returns the report's `verification`, and writes the self-test's probe into each target's folder.
+
+    `room` is what `verification_memory` was given.
+    """
     whole = {item.target.name: runs_whole(item, room) for item in subject.lowered}
     ids = sample_ids(subject.bundle, max(probe_windows(item.target)[-1].end for item in subject.lowered))
     key = _key(subject, ids, whole)
+    probes = {f"{name}.npz": subject.bundle.path / name / PROBE_NAME for name in whole}
     if entry := context.cache.get(_KIND, key):
         result: dict[str, Any] = json.loads((entry / _FILE).read_bytes())
+        for name, probe in probes.items():
+            shutil.copyfile(entry / name, probe)
     else:
         result = _measure(subject, torch.tensor(ids), whole, context)
         with context.cache.put(_KIND, key, subject.bundle.manifest.model.name) as folder:
             (folder / _FILE).write_text(json.dumps(result))
+            for name, probe in probes.items():
+                shutil.copyfile(probe, folder / name)
     for name, found in result["targets"].items():
         if found["ran"]:
             check_kl(name, found, max_kl)
@@ -84,7 +94,7 @@ def _key(subject: Subject, ids: list[int], whole: dict[str, bool]) -> str:
         asdict(subject.bundle.manifest),  # the hashes of the bundle's files and of the source's, and the versions
         [[stage.graph.key for stage in program.stages] for program in programs],
         [asdict(checking_of(item)) for item in subject.lowered],
-        [ids, whole, list(subject.changed_by)],
+        [ids, whole, list(subject.changed_by), PROBE_NAME],
     )
 
 
@@ -138,6 +148,7 @@ def _check_target(
 ) -> dict[str, Any]:
     name, checking, entry = item.target.name, checking_of(item), item.build.entry
     if not checking.runs:
+        _interpret_probe(bundle, item, ids)
         return {"ran": False, "note": checking.note}
     notes = [checking.note]
     if entry.flexible and not whole:
@@ -147,12 +158,24 @@ def _check_target(
         )
     note = " ".join(filter(None, notes))
     if not entry.stages and not whole:
+        _interpret_probe(bundle, item, ids)
         return {"ran": False, "note": f"{note} An export does too, where --max-memory and the machine allow."}
     with context.progress.task(f"Verifying {name}", 1) as advance:
         engine, began = open_engine(bundle, name), time.monotonic()
-        found = LoweringCheck(item, engine, ids, reference).run(whole, advance)
+        check = LoweringCheck(item, engine, ids, reference)
+        found = check.run(whole, advance)
+        check.recorder.write(bundle.path / name / PROBE_NAME)
+        del check
         release_memory()
     found["verdict"] = verdict(found["kl"], bundle.manifest.recipe, bundle.manifest.precision)
     with context.progress.task(f"Sampling {name}"):
         found["sample"] = sample_reply(bundle, item, engine, whole, _SAMPLE_SHARE * (time.monotonic() - began))
     return {"ran": True, "device": checking.device, "note": note, **found}
+
+
+def _interpret_probe(bundle: Bundle, item: Lowered, ids: Tensor) -> None:
+    """Writes the probe of a target that is not run here, which is where a self-test matters most."""
+    recorder = probe_recorder(item, bundle.manifest, ids)
+    recorder.interpret(item.program, item.build.entry.stages)
+    recorder.write(bundle.path / item.target.name / PROBE_NAME)
+    release_memory()

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from llmc.bundle.manifest import Stage
+from llmc.bundle.manifest import Manifest, Stage
 from llmc.compiler.ir import Graph, Program
 from llmc.compiler.progress import Advance
 from llmc.errors import QualityError
@@ -22,6 +22,7 @@ from llmc.verification.comparison import LogitError, Logits, Loss, compare, logi
 from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
 from llmc.verification.late_positions import Skip, SkippingEngine
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_probe, plan_probe
+from llmc.verification.probe_recorder import ProbeRecorder
 
 # A whole model adds up the errors of its stages.
 _WHOLE_MODEL_FACTOR = 2
@@ -60,13 +61,23 @@ def whole_rows(item: Lowered) -> int:
     return _FLEXIBLE_ROWS if item.build.entry.stages else MOST_TOKENS
 
 
+def stage_tolerance(item: Lowered) -> float:
+    return max(checking_of(item).tolerance, _CACHE_TOLERANCE.get(item.target.options.cache_precision, 0))
+
+
+def probe_recorder(item: Lowered, manifest: Manifest, ids: Tensor) -> ProbeRecorder:
+    ids = ids[: probe_windows(item.target)[-1].end]
+    return ProbeRecorder(manifest, ids, stage_tolerance(item), bool(checking_of(item).int8_block))
+
+
 class LoweringCheck:
     """Runs the probe once. A wrong lowering raises. The loss against `reference` is measured on the way."""
 
     def __init__(self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits) -> None:
         self._item, self._engine, self._reference = item, engine, reference
         self._checking = checking_of(item)
-        self._tolerance = max(self._checking.tolerance, _CACHE_TOLERANCE.get(item.target.options.cache_precision, 0))
+        self._tolerance = stage_tolerance(item)
+        self.recorder = probe_recorder(item, engine.manifest, ids)
         self._windows = probe_windows(item.target)
         self._ids = ids[: self._windows[-1].end]
         self._loss = Loss(self._ids[None])
@@ -86,6 +97,7 @@ class LoweringCheck:
         else:
             result["last_position"] = len(self._ids) - 1
             expected = interpret(self._item.program, self._ids, advance)
+            self.recorder.add_model(expected)
         if flexible:
             result["flexible"] = self._check_whole(expected)
         return result | summarize([self._loss])
@@ -111,6 +123,7 @@ class LoweringCheck:
             else:
                 [actual] = run_stage(engine, stage, device, [x], windows, engine.place)
                 figures, x = self._check_body(stage, graphs[stage.name], x, actual), actual
+            self.recorder.add_stage(stage, actual, figures["tolerance"])
             del actual
             found.append({"name": stage.name, "layers": stage.layers, "device": device, **figures})
             advance((stage.weight_bytes + 1) / total)

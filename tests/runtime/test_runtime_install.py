@@ -46,6 +46,7 @@ def check_commands(command, exported, folder):
     assert run("chat", exported.path, "--static", "--max-new-tokens", "4")["replies"][0]["ids"] == expected
     assert run("inspect", exported.path)["precision"] == "FP32"
     assert run("bench", exported.path, "--runs", "1")["peak_memory_bytes"] > 0
+    assert "has no self-test" in run("verify", exported.path, "--self-test", status=2)["error"]
     assert "pip install ." in run("export", exported.source, status=2)["error"]
 
 
