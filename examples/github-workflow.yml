@@ -60,7 +60,7 @@ jobs:
 
       # llmc keys its entries by content, so the newest cache is always safe to start from.
       - name: Restore the model and finished work
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: .cache
           key: llmc/${{ matrix.name }}/${{ github.run_id }}-${{ github.run_attempt }}
@@ -76,7 +76,7 @@ jobs:
         run: llmc export -r "$RECIPE" -o bundle --max-size "$MAX_SIZE" --max-kl "$MAX_KL" --max-memory 6GiB
 
       - name: Upload the bundle
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: bundle-${{ matrix.name }}
           path: bundle
@@ -91,7 +91,7 @@ jobs:
 
       - name: Save the cache
         if: always() && steps.prune.outcome == 'success'
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: .cache
           key: llmc/${{ matrix.name }}/${{ github.run_id }}-${{ github.run_attempt }}

@@ -27,7 +27,7 @@ jobs:
           python-version: "3.11"
 
       - name: Cache packages and test models
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: |
             ~/.cache/pip

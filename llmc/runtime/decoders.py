@@ -229,9 +229,10 @@ class StaticDecoder(Decoder):
 class FlexibleDecoder(Decoder):
     """Runs the one graph whose token count is dynamic, with no padding."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, device: str = "cpu") -> None:
         super().__init__(engine)
         self.draft_step = MAX_DRAFT_STEP if engine.checks_drafts else 1
+        self._device = device
         self._step = engine.manifest.flexible_step
         self._appends_only = all(state.kind == "append" for state in engine.target.interface.states)
         self._load_seconds = 0.0
@@ -264,7 +265,7 @@ class FlexibleDecoder(Decoder):
         if self._model is None:
             began = time.perf_counter()
             try:
-                self._model = self.engine.load_flexible()
+                self._model = self.engine.load_flexible_on(self._device)
             except Error:
                 raise
             except Exception as error:

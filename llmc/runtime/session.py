@@ -52,8 +52,11 @@ def open_session(
     engine = open_engine(bundle, target, threads)
     device = choose_device(engine, device)
     devices = place_stages(engine, device, offload)
-    flexible = not entry.stages or (entry.flexible and device == "cpu" and not static)
-    return Session(bundle, target, device, FlexibleDecoder(engine) if flexible else StaticDecoder(engine, devices))
+    flexible = not entry.stages or (
+        entry.flexible and engine.runs_flexible_on(device) and offload is None and not static
+    )
+    decoder = FlexibleDecoder(engine, device) if flexible else StaticDecoder(engine, devices)
+    return Session(bundle, target, device, decoder)
 
 
 class Session:

@@ -7,6 +7,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import llmc
 from tests.support.runtime_bundles import TARGETS
@@ -65,3 +66,25 @@ def test_the_documented_runtime_install(llama, tmp_path):
     for package in ("torch", "transformers"):
         assert subprocess.run([python, "-c", f"import {package}"], capture_output=True).returncode == 1
     check_commands([tmp_path / "venv/bin/llmc"], llama, tmp_path)
+
+
+def requirements_on(**platform):
+    lines = (line.partition("#")[0].strip() for line in (ROOT / "requirements-runtime.txt").read_text().splitlines())
+    listed = map(Requirement, filter(None, lines))
+    return {item.name: str(item.specifier) for item in listed if not item.marker or item.marker.evaluate(platform)}
+
+
+def test_only_windows_on_arm_goes_without_openvino():
+    assert "openvino" not in requirements_on(sys_platform="win32", platform_machine="ARM64")
+    for system, machine in [("win32", "AMD64"), ("darwin", "arm64"), ("linux", "aarch64"), ("linux", "x86_64")]:
+        assert "openvino" in requirements_on(sys_platform=system, platform_machine=machine)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("python", ["3.12", "3.13"])
+def test_the_runtime_has_wheels_for_windows_on_arm(python, tmp_path):
+    """pip evaluates markers for this machine, whatever `--platform` says, so the file's are applied first."""
+    wanted = map("".join, requirements_on(sys_platform="win32", platform_machine="ARM64").items())
+    platform = ["--platform", "win_arm64", "--python-version", python, "--only-binary", ":all:"]
+    command = [sys.executable, "-m", "pip", "download", "-q", "-d", tmp_path, *platform]
+    subprocess.run([*command, *wanted, "onnxruntime-qnn>=2.7", "colorama", "hatchling"], check=True)

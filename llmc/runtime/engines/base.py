@@ -77,3 +77,10 @@ class Engine(ABC):
     def load_flexible(self) -> FlexibleModel:
         """Loads `target.flexible` on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} runs static graphs only")
+
+    def runs_flexible_on(self, device: str) -> bool:
+        """Whether `target.flexible` can run on this device. Elsewhere the static graphs do."""
+        return device == "cpu"
+
+    def load_flexible_on(self, device: str) -> FlexibleModel:
+        return self.load_flexible()

@@ -2,53 +2,72 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from llmc.bundle.manifest import GraphFile
 from llmc.bundle.ports import Interface
+from llmc.errors import UnsupportedError
 from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
+from llmc.runtime.engines.onnx_gpu import CPU, GPU_PROVIDERS, DeviceModel, gpu_provider, open_on_gpu
 from llmc.runtime.engines.ort_support import bind_input, bind_output, onnxruntime, ports, session_options
 from llmc.runtime.state.base import Resumable
 from llmc.runtime.state.buffers import AppendBuffer, Buffer, make_buffer
 
-_GPU_PROVIDERS = ("CUDAExecutionProvider", "DmlExecutionProvider", "WebGpuExecutionProvider")
+log = logging.getLogger("llmc")
 
 
 class OnnxEngine(Engine):
     def devices(self) -> dict[str, str]:
         devices = {"cpu": "ONNX Runtime's CPU kernels"}
-        if providers := _gpu_providers():
-            devices["gpu"] = f"ONNX Runtime's {providers[0]}"
+        if provider := gpu_provider():
+            devices["gpu"] = f"ONNX Runtime's {provider}"
         return devices
 
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
         options = session_options(self.threads)
         # Sessions take turns, and an idle one's spinning threads would slow the next two to three times.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        providers = [*(_gpu_providers()[:1] if device == "gpu" else []), "CPUExecutionProvider"]
-        return _StaticGraph(open_session(self.folder / graph.file, options, providers), self.interface_of(graph))
+        return _StaticGraph(self._open(graph.file, options, device), self.interface_of(graph))
 
     def load_flexible(self) -> FlexibleModel:
-        session = open_session(
-            self.folder / self.target.flexible, session_options(self.threads), ["CPUExecutionProvider"]
-        )
+        session = self._open(self.target.flexible, session_options(self.threads), "cpu")
         return _FlexibleModel(session, self.target.interface, self.manifest.context)
 
+    def runs_flexible_on(self, device: str) -> bool:
+        return device == "cpu" or ("cuda" in self.target.socs and bool(GPU_PROVIDERS.get(gpu_provider() or "")))
 
-def _gpu_providers() -> list[str]:
-    return [name for name in _GPU_PROVIDERS if name in onnxruntime.get_available_providers()]
+    def load_flexible_on(self, device: str) -> FlexibleModel:
+        if device == "cpu":
+            return self.load_flexible()
+        session = self._open(self.target.flexible, session_options(self.threads), device)
+        model = DeviceModel(session, self.target.interface, self.manifest.context, GPU_PROVIDERS[gpu_provider() or ""])
+        return cast(FlexibleModel, model)  # it has no `states`, so a session on it cannot be saved
+
+    @cached_property
+    def _left_on_cpu(self) -> set[str]:
+        return set()
+
+    def _open(self, file: str, options: Any, device: str) -> Any:
+        if device != "gpu":
+            return open_session(self.folder / file, options, [CPU])
+        if not (provider := gpu_provider()):
+            raise UnsupportedError("This ONNX Runtime has no GPU provider. Install onnxruntime-gpu in its place.")
+        session, on_cpu = open_on_gpu(self.folder / file, options, provider)
+        if new := sorted(on_cpu - self._left_on_cpu):
+            self._left_on_cpu.update(new)
+            log.warning("ONNX Runtime's %s leaves %s on the CPU, which slows every step.", provider, ", ".join(new))
+        return session
 
 
 def open_session(path: Path, options: Any, providers: list[str]) -> Any:
-    session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=False)
-    if session.get_providers()[0] != providers[0]:
-        raise RuntimeError(f"{providers[0]} did not start")
-    return session
+    return onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=False)
 
 
 class _StaticGraph:
@@ -66,7 +85,7 @@ class _StaticGraph:
             bind_output(self._binding, name, array)
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        on_cpu = self._session.get_providers()[0] == "CPUExecutionProvider"
+        on_cpu = self._session.get_providers()[0] == CPU
         for name, array in feed.items():
             # For another device, binding is what copies the array there.
             if self._bound.get(name) is not array or not on_cpu:

@@ -87,17 +87,17 @@ def replay_static(engine: Engine, stage: Stage, graph: GraphFile, device: str, p
     return outcome
 
 
-def flexible_outcome(probe: Probe) -> Outcome:
-    return Outcome("model", [], "flexible", "cpu", probe.model.limit)
+def flexible_outcome(probe: Probe, device: str) -> Outcome:
+    return Outcome("model", [], "flexible", device, probe.model.limit)
 
 
-def replay_flexible(engine: Engine, probe: Probe) -> Outcome:
+def replay_flexible(engine: Engine, probe: Probe, device: str) -> Outcome:
     """Feeds the whole model a prompt and then single tokens, and checks each step's last logits."""
-    outcome, ids = flexible_outcome(probe), probe.ids.astype(np.int64)
+    outcome, ids = flexible_outcome(probe, device), probe.ids.astype(np.int64)
     ends = range(min(_first_step(len(ids)), engine.manifest.flexible_step), len(ids) + 1)
     logits, seconds, began = [], [], time.perf_counter()
     try:
-        model = engine.load_flexible()
+        model = engine.load_flexible_on(device)
         outcome.load_seconds = time.perf_counter() - began
         if engine.manifest.position_switch:
             model.position_offset = probe.position_offset

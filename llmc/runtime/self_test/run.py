@@ -101,11 +101,11 @@ def _outcomes(
             else:
                 yield replay_static(engine, stage, graph, place, probe, x)
         x = x if stage.role == "head" else probe.stages[stage.name].values
-    if engine.target.flexible and device == "cpu":
+    if engine.target.flexible and engine.runs_flexible_on(device) and set(devices) <= {device}:
         if not damaged:
-            yield replay_flexible(engine, probe)
+            yield replay_flexible(engine, probe, device)
         elif not engine.target.stages:
-            yield replace(flexible_outcome(probe), problem="was not run, because a file is damaged")
+            yield replace(flexible_outcome(probe, device), problem="was not run, because a file is damaged")
 
 
 def _belongs_to(stage: Stage, file: str) -> bool:

@@ -27,7 +27,7 @@ def flat_attention(lowering: Lowering, node: Node) -> str:
     if node.attrs["softcap"]:
         attrs["softcap"] = node.attrs["softcap"]
     tables = ["", ""]
-    half = states[0].dtype == "float16"  # the kernel then takes all its floats in that type
+    half = states[0].dtype == "float16" and not lowering.in_half  # the kernel takes all its floats in the cache's type
     if _kernel_can_rotate(query, key, size) and lowering.cache.slots_are_positions and not half:
         attrs |= {"do_rotary": 1, "rotary_interleaved": int(query.attrs["interleaved"])}
         tables = [lowering.floats(query.weights[role]) for role in ("cos", "sin")]

@@ -24,10 +24,10 @@ def element_type(dtype: Any) -> int:
 class OnnxBuilder:
     """Values are their names. Names are short, because every shape's graph repeats them."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, opset: int = OPSET) -> None:
         self.model = helper.make_model(
             helper.make_graph([], name, [], []),
-            opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(MICROSOFT, 1)],
+            opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)],
             ir_version=10,
             producer_name="llmc",
         )

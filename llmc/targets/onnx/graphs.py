@@ -10,7 +10,8 @@ from llmc.bundle.ports import Interface
 from llmc.compiler.ir import Program, Stage
 from llmc.shapes import Shape
 from llmc.targets.interface import value_port
-from llmc.targets.onnx.builder import OnnxBuilder
+from llmc.targets.onnx import cuda
+from llmc.targets.onnx.builder import OPSET, OnnxBuilder
 from llmc.targets.onnx.kv_cache import OneSequence
 from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.rules import RULES
@@ -20,13 +21,13 @@ _TYPES = {"float": np.float32, "int": np.int64}
 
 
 def static_graph(
-    stage: Stage, shape: Shape, interface: Interface, files: WeightFiles, int8_activations: bool
+    stage: Stage, shape: Shape, interface: Interface, files: WeightFiles, int8_activations: bool, half: bool = False
 ) -> OnnxBuilder:
-    builder = OnnxBuilder(stage.name)
+    builder = OnnxBuilder(stage.name, cuda.OPSET if half else OPSET)
     width = stage.graph.input.shape
     x = builder.input(interface.main_input, np.float32 if width else np.int32, (shape.tokens, *width))
     cache = OneSequence(builder, interface, x, shape.tokens, shape.cache)
-    lowering = Lowering(RULES, builder, files, int8_activations, cache)
+    lowering = Lowering(RULES, builder, files, int8_activations, cache, half)
     for name, node in stage.graph.further_inputs.items():
         given = builder.input(value_port(name), _TYPES[node.dtype], (shape.tokens, *node.shape))
         lowering.named[name] = builder.reshape(given, 1, -1, *node.shape)
@@ -37,13 +38,15 @@ def static_graph(
     return builder
 
 
-def flexible_graph(program: Program, interface: Interface, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
+def flexible_graph(
+    program: Program, interface: Interface, files: WeightFiles, int8_activations: bool, half: bool = False
+) -> OnnxBuilder:
     """Every stage in one graph, for any token count and cache size. Logits start at row `first_kept`."""
-    builder = OnnxBuilder("model")
+    builder = OnnxBuilder("model", cuda.OPSET if half else OPSET)
     ids = builder.input(interface.main_input, np.int32, ["tokens"])
     cache = OneSequence(builder, interface, ids, "tokens", "cache")
     builder.input(interface.name("positions"), np.int32, ["tokens"])  # declared even if no table needs it
-    lowering = Lowering(RULES, builder, files, int8_activations, cache)
+    lowering = Lowering(RULES, builder, files, int8_activations, cache, half)
 
     def kept_rows(x: str, _size: int) -> str:
         first = builder.input(interface.name("first_kept"), np.int64, [1])

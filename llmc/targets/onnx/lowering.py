@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -24,11 +25,26 @@ class Lowering(OnDemandLowering[str]):
     files: WeightFiles
     int8_activations: bool
     cache: KvCache
+    half: bool = False  # chunks and heads compute in float16. Values still pass between stages as float32
+    float_type: Any = field(init=False, default=np.float32)  # of the stage that is being lowered
     _per_token: set[Node] = field(init=False)
 
     def run(self, graph: Graph, x: str, kept_rows: Callable[[str, int], str] | None = None) -> str:
         self._per_token = per_token_nodes(graph)
-        return super().run(graph, x, kept_rows)
+        # The embedding stays in float32, because `half_safety` scales its rows only after they are looked up.
+        self.float_type = np.float16 if self.half and graph.input.shape else np.float32
+        if not self.in_half:
+            return super().run(graph, x, kept_rows)
+        cast, given = self.builder.cast, dict(self.named)
+        self.named |= {name: cast(given[name], np.float16) for name in _floats(graph.further_inputs)}
+        y = super().run(graph, cast(x, np.float16), kept_rows)
+        made = {name: self.named[name] for name in graph.further_outputs}
+        self.named = given | made | {name: cast(made[name], np.float32) for name in _floats(graph.further_outputs)}
+        return cast(y, np.float32)
+
+    @property
+    def in_half(self) -> bool:
+        return self.float_type is np.float16
 
     def positions(self) -> str:
         return self.cache.positions()
@@ -63,4 +79,8 @@ class Lowering(OnDemandLowering[str]):
 
     def floats(self, weight: Weight) -> str:
         stored = self.builder.stored(self.files.regions(weight)[0])
-        return self.builder.cast(stored, np.float32) if weight.bits == 16 else stored
+        return stored if (weight.bits == 16) == self.in_half else self.builder.cast(stored, self.float_type)
+
+
+def _floats(values: Mapping[str, Node]) -> list[str]:
+    return [name for name, node in values.items() if node.dtype == "float"]

@@ -21,6 +21,9 @@ def linear(lowering: Lowering, node: Node) -> str:
         product = builder.op("FusedMatMul", x, lowering.floats(weight), domain=MICROSOFT, transB=1)
         return builder.op("Add", product, *bias) if bias else product
 
+    if lowering.in_half:  # CUDA's kernels take a bias only in recent versions
+        product = _matmul(lowering, weight, x, weight.bits, [])
+        return builder.op("Add", product, *bias) if bias else product
     if weight.bits == 8 and not lowering.int8_activations:
         return _bytes_as_nibbles(lowering, node, weight, x, bias)
     return _matmul(lowering, weight, x, weight.bits, bias)
@@ -30,7 +33,8 @@ def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias
     """Reads the weight's bytes as integers of `bits`."""
     builder, stretch = lowering.builder, weight.bits // bits
     integers, stored_scales = lowering.files.regions(weight)
-    scales = builder.cast(builder.stored(stored_scales), np.float32)
+    scales = builder.stored(stored_scales)
+    scales = scales if lowering.in_half else builder.cast(scales, np.float32)
     if weight.grid.group_size is None:
         scales = builder.op("Expand", scales, builder.constant([1, block_count(weight)]))
     return builder.op(
@@ -67,6 +71,11 @@ def _bytes_as_nibbles(lowering: Lowering, node: Node, weight: QuantizedWeight, x
 
 
 def embedding(lowering: Lowering, node: Node) -> str:
+    rows = _float32_rows(lowering, node)
+    return lowering.builder.cast(rows, np.float16) if lowering.in_half else rows
+
+
+def _float32_rows(lowering: Lowering, node: Node) -> str:
     """Gathers rows of bytes and decodes only those, so the table stays a mapped file that a tied head shares."""
     builder, weight = lowering.builder, node.weight
     ids, regions = lowering.value(node.inputs[0]), lowering.files.regions(weight)

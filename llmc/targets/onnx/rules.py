@@ -10,7 +10,7 @@ import numpy as np
 
 from llmc.compiler.ir import Node
 from llmc.targets.onnx import attention, matrices
-from llmc.targets.onnx.builder import MICROSOFT, OnnxBuilder
+from llmc.targets.onnx.builder import MICROSOFT
 from llmc.targets.onnx.lowering import Lowering
 
 
@@ -20,13 +20,14 @@ def _direct(op: str, **attrs: Any) -> Callable[[Lowering, Node], str]:
 
 def _norm(op: str, lowering: Lowering, node: Node) -> str:
     builder = lowering.builder
-    scale = lowering.floats(node.weight) if "weight" in node.weights else _ones(builder, node.shape[-1])
+    scale = lowering.floats(node.weight) if "weight" in node.weights else _ones(lowering, node.shape[-1])
     bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
     return builder.op(op, lowering.value(node.inputs[0]), scale, *bias, axis=-1, epsilon=node.attrs["eps"])
 
 
-def _ones(builder: OnnxBuilder, size: int) -> str:
-    return builder.op("Expand", builder.constant([1], np.float32), builder.constant([size]))
+def _ones(lowering: Lowering, size: int) -> str:
+    builder = lowering.builder
+    return builder.op("Expand", builder.constant([1], lowering.float_type), builder.constant([size]))
 
 
 def _reshape(lowering: Lowering, node: Node) -> str:
@@ -94,6 +95,6 @@ RULES: dict[str, Callable[[Lowering, Node], str]] = {
     "softmax": _direct("Softmax", axis=-1),
     "top_k": _top_k,
     "gather": _direct("GatherElements", axis=-1),
-    "to_float": lambda lowering, node: lowering.builder.cast(lowering.value(node.inputs[0]), np.float32),
+    "to_float": lambda lowering, node: lowering.builder.cast(lowering.value(node.inputs[0]), lowering.float_type),
     "to_int": lambda lowering, node: lowering.builder.cast(_direct("Round")(lowering, node), np.int64),
 }

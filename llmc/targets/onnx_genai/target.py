@@ -27,6 +27,7 @@ from llmc.units import MIB
 class OnnxGenAiTarget(OnnxTarget):
     name = "onnx-genai"
     copies_text_files = True
+    socs = ()
 
     def capabilities(self) -> Capabilities:
         """The stock runtime would keep its KV cache across LongRoPE's switch, where it must be computed again."""
