@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     )
     from llmc.exporter.api import export as export
     from llmc.exporter.packing import pack as pack
-    from llmc.exporter.plan import Plan as Plan
+    from llmc.exporter.planning.plan import Plan as Plan
     from llmc.inputs.precision import Precision as Precision
     from llmc.inputs.target_options import Method as Method, Option as Option
     from llmc.passes.quantize.formats import choose_format as choose_format
@@ -74,7 +74,7 @@ _HOMES = {
     "load": "llmc.runtime.bundle",
     "Generation": "llmc.runtime.generation",
     "Piece": "llmc.runtime.text.pieces",
-    "Plan": "llmc.exporter.plan",
+    "Plan": "llmc.exporter.planning.plan",
     "Shape": "llmc.shapes",
     "export": "llmc.exporter.api",
     "pack": "llmc.exporter.packing",

@@ -37,7 +37,7 @@ class CacheSlot:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageEntry:
     """The embedding, a chunk of layers, or a slice of the head, in every shape."""
 
     name: str
@@ -63,7 +63,7 @@ class TargetEntry:
     engine: str  # the module in llmc.runtime.engines that runs it
     computes: str  # what it really computes in, as a sentence
     cache_form: Literal["in_place", "returned", "state"]
-    stages: list[Stage]  # in running order; empty for the stock runtimes' folders
+    stages: list[StageEntry]  # in running order; empty for the stock runtimes' folders
     flexible: str = ""  # the whole model with a free token count, over the same weights
     settings: dict[str, Any] = field(default_factory=dict)  # for the engine
     interface: Interface = field(default_factory=Interface)  # of `flexible`

@@ -24,7 +24,7 @@ def command(context: click.Context, each_entry: bool, as_json: bool) -> None:
     context.meta["cache.as_json"] = as_json
     if context.invoked_subcommand is not None:
         return
-    from llmc.compiler.cache import WorkCache
+    from llmc.compiler.work_cache import WorkCache
 
     with WorkCache() as cache:
         entries = cache.entries()
@@ -54,7 +54,7 @@ def prune(
     context: click.Context, max_size: str | None, older_than: str | None, everything: bool, as_json: bool
 ) -> None:
     """Remove entries. Those that a running export is using stay."""
-    from llmc.compiler.cache import WorkCache
+    from llmc.compiler.work_cache import WorkCache
     from llmc.inputs.values import seconds
     from llmc.units import parse_size
 

@@ -16,7 +16,7 @@ from llmc.runtime.bundle import Bundle
 from llmc.units import format_duration, format_memory, format_run_memory, format_size
 
 if TYPE_CHECKING:
-    from llmc.exporter.plan import Plan
+    from llmc.exporter.planning.plan import Plan
 
 log = logging.getLogger("llmc")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from llmc.bundle.manifest import Stage
+from llmc.bundle.manifest import StageEntry
 from llmc.bundle.towers import describe_dropped, dropped_towers
 from llmc.cli.common import json_option, print_json, write_text
 from llmc.runtime.bundle import Bundle
@@ -100,7 +100,7 @@ def _describe_text(bundle: Bundle) -> str:
     return "tokenizer and chat template" if has_default else "tokenizer, no chat template"
 
 
-def _describe_stage(stage: Stage) -> str:
+def _describe_stage(stage: StageEntry) -> str:
     layers = f"layers {stage.layers[0]}-{stage.layers[-1]}" if stage.layers else ""
     shapes = " ".join(f"{graph.tokens}t{graph.cache}c" if graph.cache else f"{graph.tokens}t" for graph in stage.graphs)
     return f"{layers:<14}{format_size(stage.weight_bytes):>10}  {shapes}"

@@ -29,8 +29,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from llmc.compiler.cache import digest
 from llmc.compiler.input_files import Stamp, file_stamp
+from llmc.compiler.work_cache import digest
 
 _LIBRARIES = frozenset({"llmc", "torch", "numpy", "transformers", *sys.stdlib_module_names})
 _STATELESS = (logging.Logger, type(os.environ), type(threading.Lock()), type(threading.RLock()))

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.checkpoint import read_safetensors_header
 from llmc.compiler.ir import GraphError, Node, Program, verify_program
 from llmc.compiler.ir_dump import IrDump
 from llmc.compiler.progress import Progress
 from llmc.compiler.weights import StoredWeight, Weight
+from llmc.compiler.work_cache import WorkCache
 from llmc.errors import Error, InputError
 
 if TYPE_CHECKING:

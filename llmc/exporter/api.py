@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from llmc.exporter.driver import Export
-from llmc.exporter.plan import Plan
+from llmc.exporter.planning.plan import Plan
 from llmc.inputs.options import make_options
 from llmc.runtime.bundle import Bundle
 

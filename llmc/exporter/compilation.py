@@ -10,7 +10,7 @@ from llmc.compiler.ir_dump import IrDump
 from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
-from llmc.exporter.run_memory import run_memory
+from llmc.exporter.planning.run_memory import run_memory
 from llmc.exporter.targets import check_further_inputs, check_support
 from llmc.inputs.options import ExportOptions, PassSpec
 from llmc.passes.fuse import Fuse

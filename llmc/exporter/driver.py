@@ -16,18 +16,19 @@ from typing import Any, Self
 from huggingface_hub import constants as hub
 
 from llmc.bundle.folder import write_manifest
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.full_disk import WrittenFolder, naming_full_disk
-from llmc.compiler.memory import release_memory
+from llmc.compiler.heap import release_memory
 from llmc.compiler.progress import Progress
-from llmc.exporter import record, sizing
+from llmc.compiler.work_cache import WorkCache
+from llmc.exporter import record
 from llmc.exporter.compilation import Compilation, compile_program
 from llmc.exporter.destination import draft_bundle, output_disk
 from llmc.exporter.jobs import run_jobs
 from llmc.exporter.monitor import Monitor
-from llmc.exporter.plan import Plan
-from llmc.exporter.planning import Preparation, prepare, trace_model
-from llmc.exporter.report import make_report, write_report
+from llmc.exporter.planning import sizing
+from llmc.exporter.planning.plan import Plan
+from llmc.exporter.planning.preparation import Preparation, prepare, trace_model
+from llmc.exporter.report.figures import make_report, write_report
 from llmc.exporter.targets import with_context_shapes
 from llmc.inputs.options import ExportOptions
 from llmc.runtime.bundle import Bundle

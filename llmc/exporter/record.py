@@ -13,13 +13,13 @@ from typing import Any
 
 from llmc.bundle.manifest import FileEntry, Manifest, SourceModel, TargetEntry
 from llmc.bundle.towers import other_towers
-from llmc.compiler.cache import digest
 from llmc.compiler.structure import position_switch
 from llmc.compiler.weights import QuantizedWeight
+from llmc.compiler.work_cache import digest
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
 from llmc.exporter.compilation import Compilation, Lowered
 from llmc.exporter.custom_passes.description import described
-from llmc.exporter.planning import Preparation
+from llmc.exporter.planning.preparation import Preparation
 from llmc.inputs.calibration_sources import calibration_paths, shipped_sets
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.target_options import Catalog, Option

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from llmc.bundle.manifest import GraphFile, Stage
+from llmc.bundle.manifest import GraphFile, StageEntry
 from llmc.errors import Error
 from llmc.runtime.bound_graph import BoundGraph, engine_failure
 from llmc.runtime.engines.base import Engine
@@ -33,7 +33,7 @@ class StageRunner:
     """
 
     def __init__(
-        self, engine: Engine, stage: Stage, device: str = "cpu", buffers: dict[str, Buffer] | None = None
+        self, engine: Engine, stage: StageEntry, device: str = "cpu", buffers: dict[str, Buffer] | None = None
     ) -> None:
         self.engine = engine
         self.stage = stage

@@ -166,14 +166,14 @@ class Target(ABC):
 
 def stage_entry(
     stage: Stage, graphs: Sequence[manifest.GraphFile], interface: Interface | None = None
-) -> manifest.Stage:
+) -> manifest.StageEntry:
     """The stage as the manifest lists it. Without an `interface`, it has the ports that `LoadedGraph` describes."""
     assert stage.role != "model"
     if interface is None:
         interface = stage_interfaces(Program((stage,)), StateLayout())[stage.name]
         if not interface.find("positions"):  # an engine may ask for them all the same
             interface = replace(interface, inputs=[*interface.inputs, PortEntry("positions", "positions")])
-    return manifest.Stage(stage.name, stage.role, list(graphs), interface, stage.graph.layers, stage.weight_bytes)
+    return manifest.StageEntry(stage.name, stage.role, list(graphs), interface, stage.graph.layers, stage.weight_bytes)
 
 
 def graph_name(stage: Stage, tokens: int, cache: int) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmc.bundle.manifest import Stage
-from llmc.compiler.memory import release_memory
+from llmc.bundle.manifest import StageEntry
+from llmc.compiler.heap import release_memory
 from llmc.errors import Error
 from llmc.runtime.bound_graph import engine_failure
 from llmc.runtime.engines.base import Engine
@@ -22,7 +22,7 @@ from llmc.runtime.windows import Window
 
 def run_stage(
     engine: Engine,
-    stage: Stage,
+    stage: StageEntry,
     device: str,
     sequences: Sequence[Tensor],
     windows: Sequence[Window],
@@ -69,7 +69,7 @@ def _run_windows(
 class _Runners:
     """A stage with no cache would choose its own graphs, so each of them gets a runner that knows no other."""
 
-    def __init__(self, engine: Engine, stage: Stage, device: str) -> None:
+    def __init__(self, engine: Engine, stage: StageEntry, device: str) -> None:
         parts = [stage] if stage.interface.states else [replace(stage, graphs=[graph]) for graph in stage.graphs]
         self._runners = [StageRunner(engine, part, device) for part in parts]
 

@@ -14,21 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.cache import digest
+from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Program
-from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Context
 from llmc.compiler.trace import SourceNetwork
+from llmc.compiler.work_cache import digest
 from llmc.errors import QualityError
 from llmc.runtime.bundle import Bundle
 from llmc.runtime.engines import open_engine
 from llmc.runtime.self_test.probe import PROBE_NAME
 from llmc.units import format_memory
 from llmc.verification.comparison import Logits, logit_error, rms
+from llmc.verification.costs import runs_whole, whole_memory
 from llmc.verification.gates import check_kl, warn_of_large_loss
 from llmc.verification.interpreted import interpret
 from llmc.verification.lowering import Lowered, LoweringCheck, checking_of, probe_recorder, probe_windows
-from llmc.verification.memory import runs_whole, whole_memory
 from llmc.verification.probe import sample_ids
 from llmc.verification.reference import Reference
 from llmc.verification.sample_reply import sample_reply

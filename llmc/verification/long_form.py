@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.full_disk import naming_full_disk
-from llmc.compiler.memory import release_memory
+from llmc.compiler.heap import release_memory
 from llmc.compiler.progress import Progress
 from llmc.compiler.trace import SourceNetwork
+from llmc.compiler.work_cache import WorkCache
 from llmc.errors import InputError, UnsupportedError
 from llmc.inputs.textfile import open_text
 from llmc.runtime.bundle import Bundle

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from llmc.bundle.manifest import Manifest, Stage
+from llmc.bundle.manifest import Manifest, StageEntry
 from llmc.compiler.ir import Graph, Program
 from llmc.compiler.progress import Advance
 from llmc.errors import QualityError
@@ -129,12 +129,12 @@ class LoweringCheck:
             advance((stage.weight_bytes + 1) / total)
         return found, head_logits(body_and_head(self._item.program)[1], x)
 
-    def _check_body(self, stage: Stage, graph: Graph, x: Tensor, actual: Tensor) -> dict[str, float]:
+    def _check_body(self, stage: StageEntry, graph: Graph, x: Tensor, actual: Tensor) -> dict[str, float]:
         interpreted = partial(run, graph, x, skip=self._skip)
         errors = partial(stage_error, x, interpreted())
         return self._judge(_describe(stage), errors(actual), lambda block: errors(interpreted(block)))
 
-    def _check_head(self, stage: Stage, graph: Graph, x: Tensor, actual: Tensor, column: int) -> dict[str, float]:
+    def _check_head(self, stage: StageEntry, graph: Graph, x: Tensor, actual: Tensor, column: int) -> dict[str, float]:
         rows, expected, error = slice(0, len(x)), head_logits([graph], x), LogitError(len(x))
         compare(expected, rows, 0, actual, error)
         compare(self._reference, rows, column, actual, self._loss)
@@ -144,7 +144,7 @@ class LoweringCheck:
 
         return self._judge(stage.name, error.by_token(whole_rows=False), noise)
 
-    def _check_chunk_with_head(self, stage: Stage, final: Tensor, actual: Tensor) -> dict[str, float]:
+    def _check_chunk_with_head(self, stage: StageEntry, final: Tensor, actual: Tensor) -> dict[str, float]:
         """`final` is the interpreter's input to the head."""
         heads, early, error = body_and_head(self._item.program)[1], len(self._ids), LogitError(len(final))
         expected = head_logits(heads, final)
@@ -204,7 +204,7 @@ def _writes_at_positions(engine: Engine) -> bool:
     return engine.target.cache_form == "in_place" and not has_slots
 
 
-def _describe(stage: Stage) -> str:
+def _describe(stage: StageEntry) -> str:
     if not stage.layers:
         return stage.name
     first, last = stage.layers[0], stage.layers[-1]

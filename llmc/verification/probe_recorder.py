@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from llmc.bundle.manifest import Manifest, Stage
+from llmc.bundle.manifest import Manifest, StageEntry
 from llmc.compiler.ir import Program
 from llmc.runtime.self_test.probe import PROBE_TOKENS, Expected, Probe, sketch
 from llmc.verification.comparison import Logits, column_ranges
@@ -30,7 +30,7 @@ class ProbeRecorder:
         self._stages: dict[str, Expected] = {}
         self._logits: list[np.ndarray] = []
 
-    def add_stage(self, stage: Stage, output: Tensor, tolerance: float) -> None:
+    def add_stage(self, stage: StageEntry, output: Tensor, tolerance: float) -> None:
         rows = output[: min(PROBE_TOKENS, len(self._ids))].numpy().copy()
         if stage.role == "head":
             self._logits.append(rows)
@@ -43,7 +43,7 @@ class ProbeRecorder:
         """For a target with no stages."""
         self._logits = [_first_rows(logits).numpy()]
 
-    def interpret(self, program: Program, stages: list[Stage]) -> None:
+    def interpret(self, program: Program, stages: list[StageEntry]) -> None:
         """Takes every result from the interpreter, for a target that the export cannot run."""
         if not stages:  # on all the tokens, as the check does, so that the memory budget changes no byte
             self.add_model(interpret(program, self._ids))

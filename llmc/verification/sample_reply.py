@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.memory import release_memory
+from llmc.compiler.heap import release_memory
 from llmc.compiler.structure import chain
 from llmc.errors import InputError
 from llmc.runtime.bundle import Bundle

@@ -9,9 +9,9 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from llmc.bundle.manifest import SourceModel, Stage
-from llmc.compiler.cache import WorkCache, digest
+from llmc.bundle.manifest import SourceModel, StageEntry
 from llmc.compiler.progress import Advance
+from llmc.compiler.work_cache import WorkCache, digest
 from llmc.runtime.engines.base import Engine
 from llmc.runtime.windows import plan_windows
 from llmc.verification.artifact import run_stage, run_whole
@@ -93,5 +93,5 @@ def chunk_errors(engine: Engine, outputs: dict[str, Tensor], states: States) -> 
     return found
 
 
-def _state_after(stage: Stage, last: bool, states: States) -> Tensor | None:
+def _state_after(stage: StageEntry, last: bool, states: States) -> Tensor | None:
     return states.final if last else states.layers.get(max(stage.layers, default=-1))

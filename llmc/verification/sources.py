@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llmc.bundle.manifest import Manifest, SourceModel
-from llmc.compiler.cache import SOURCE_FOLDERS, WorkCache, digest
 from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
+from llmc.compiler.work_cache import SOURCE_FOLDERS, WorkCache, digest
 from llmc.errors import InputError
 
 _KIND, _FILE = SOURCE_FOLDERS, "folder"

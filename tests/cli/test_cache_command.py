@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from llmc.cli.main import main
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.work_cache import WorkCache
 
 
 @pytest.fixture(autouse=True)

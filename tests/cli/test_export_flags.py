@@ -109,7 +109,7 @@ def test_the_light_commands_import_nothing_heavy():
     script = """
 import sys, llmc.cli.export, llmc.cli.recipes, llmc.cli.cache
 assert not {"pydantic", "yaml", "filelock"} & set(sys.modules)
-import llmc.inputs.options, llmc.compiler.cache
+import llmc.inputs.options, llmc.compiler.work_cache
 assert not {"torch", "numpy", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -109,7 +109,7 @@ def test_a_subclasss_key_follows_its_attributes_and_what_its_methods_read(key, s
 
 
 STORE = """
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.work_cache import WorkCache
 cache = WorkCache()
 print(cache.get("calibrated-layer", "key") is not None)
 with cache.put("calibrated-layer", "key"):

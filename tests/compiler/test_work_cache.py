@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from llmc.compiler import cache as cache_module
-from llmc.compiler.cache import WorkCache, default_root, digest
+from llmc.compiler import work_cache
+from llmc.compiler.work_cache import WorkCache, default_root, digest
 from llmc.errors import InputError
 
 
@@ -24,7 +24,7 @@ def keys(entries):
 
 
 def start(root, script):
-    prelude = f"from llmc.compiler.cache import WorkCache\ncache = WorkCache({str(root)!r})\n"
+    prelude = f"from llmc.compiler.work_cache import WorkCache\ncache = WorkCache({str(root)!r})\n"
     return subprocess.Popen([sys.executable, "-c", prelude + script], stdin=-1, stdout=-1, text=True)
 
 
@@ -147,8 +147,8 @@ def test_pruning_by_age_and_then_by_last_use(tmp_path):
 
 
 def test_file_digests_are_remembered_until_the_file_changes(tmp_path, monkeypatch):
-    hashed, sha256 = [], cache_module._sha256
-    monkeypatch.setattr(cache_module, "_sha256", lambda path: (hashed.append(path), sha256(path))[1])
+    hashed, sha256 = [], work_cache._sha256
+    monkeypatch.setattr(work_cache, "_sha256", lambda path: (hashed.append(path), sha256(path))[1])
     path = tmp_path / "weights"
     (tmp_path / "link").symlink_to(path)
     for content in (b"base", b"tune"):

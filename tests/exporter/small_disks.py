@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import llmc
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.progress import Progress
+from llmc.compiler.work_cache import WorkCache
 from llmc.exporter import driver
 from llmc.exporter.jobs import run_jobs
 from llmc.exporter.jobs.node import NodeJob

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import llmc
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.work_cache import WorkCache
 from llmc.exporter import driver
 from llmc.exporter.jobs import isolated
 from llmc.passes.quantize.gptq import walk

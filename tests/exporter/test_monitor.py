@@ -5,7 +5,7 @@ import sys
 SPIKE = """
 from llmc.compiler.progress import Progress
 from llmc.exporter.monitor import Monitor
-from llmc.exporter.machine import resident_memory
+from llmc.exporter.planning.machine import resident_memory
 
 with Monitor(Progress()) as monitor:
     before = resident_memory()

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import llmc
 from llmc.cli.main import main
 from llmc.compiler.checkpoint import StoredTensor
-from llmc.exporter import machine
+from llmc.exporter.planning import machine
 from llmc.units import GIB, MIB
 from tests.support.models import tiny_model
 from tools.random_checkpoint import CONFIGS, write_config

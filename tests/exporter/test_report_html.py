@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 import llmc
-from llmc.exporter.report_charts import Axis
-from llmc.exporter.report_html import render_report
+from llmc.exporter.report.charts import Axis
+from llmc.exporter.report.page import render_report
 from tests.support.models import tiny_model
 
 MARKUP = '"><script>alert(1)</script>{{ 7 * 7 }}'

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import llmc
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.work_cache import WorkCache
 from llmc.passes.quantize.gptq import walk
 from tests.support.models import reference_logits, tiny_model
 from tests.support.programs import bundle_files, divergence

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import llmc
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.work_cache import WorkCache
 from llmc.exporter import driver
 from llmc.exporter.destination import draft_bundle
 from tests.support.models import tiny_model

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.checkpoint import open_checkpoint
 from llmc.compiler.pipeline import Context, run_passes
 from llmc.compiler.progress import Progress
 from llmc.compiler.trace import SourceNetwork, trace
+from llmc.compiler.work_cache import WorkCache
 from llmc.passes.fuse import Fuse
 
 

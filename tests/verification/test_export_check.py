@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 import llmc
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import ArrayWeight, MappedWeight
-from llmc.exporter import planning
+from llmc.exporter.planning import preparation
 from llmc.runtime.engines.onnx import OnnxEngine
 from llmc.targets.base import Checking
 from llmc.targets.onnx import target as onnx_target
 from llmc.targets.onnx.target import OnnxTarget
 from llmc.targets.openvino.target import OpenVinoTarget
-from llmc.verification import export_check, gates, memory
+from llmc.verification import costs, export_check, gates
 from tests.support.families import family_model
 from tests.support.models import tiny_model
 from tools.model_table import save_tiny_model
@@ -155,13 +155,13 @@ def test_outliers_under_8_bit_activations_are_no_wrong_lowering(export, model, t
 def test_a_wrong_trace_is_told_from_a_wrong_pass(export, monkeypatch):
     with pytest.raises(llmc.QualityError, match=r"Wrong pass.*changes_model"):
         export(passes=[HalveOutputs()])
-    trace = planning.trace
+    trace = preparation.trace
 
     def misread(*arguments):
         traced = trace(*arguments)
         return replace(traced, program=traced.program.rewrite(narrow_mask))
 
-    monkeypatch.setattr(planning, "trace", misread)
+    monkeypatch.setattr(preparation, "trace", misread)
     with pytest.raises(llmc.QualityError, match="Wrong trace"):
         export()
 
@@ -207,7 +207,7 @@ def test_one_graph_is_loaded_at_a_time(export, monkeypatch):
 
 
 def test_a_large_flexible_graph_is_recorded_as_not_run(export, monkeypatch):
-    monkeypatch.setattr(memory, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(costs, "_SMALL_MODEL", 0)
     found = export()["targets"]["onnx"]
     assert found["flexible"] is None
     assert "model.onnx can only be loaded whole" in found["note"]
@@ -220,7 +220,7 @@ def test_a_stock_runtime_is_run_whole_if_the_budget_allows(export, monkeypatch, 
     assert (found["stages"], found["top1"]) == ([], 1)
     assert found["flexible"]["error"] < 1e-4
     assert llmc.verify(tmp_path / "out", windows=1)["kl"] < 1e-5
-    monkeypatch.setattr(memory, "whole_memory", lambda item: 2**34)
+    monkeypatch.setattr(costs, "whole_memory", lambda item: 2**34)
     assert not export(**options)["targets"]["onnx-genai"]["ran"]
     assert "can only be loaded whole" in caplog.text
 

@@ -3,7 +3,7 @@ import pytest
 import llmc
 from llmc.targets.base import Checking
 from llmc.targets.onnx.target import OnnxTarget
-from llmc.verification import export_check, memory
+from llmc.verification import costs, export_check
 from llmc.verification.sample_reply import greedy_by_drafts
 from llmc.verification.verdict import verdict
 from tests.support.models import tiny_model
@@ -24,7 +24,7 @@ def test_the_sample_is_the_bundle_s_greedy_reply(export, monkeypatch, way):
     monkeypatch.setattr(export_check, "_SAMPLE_SHARE", 1e6)
     with monkeypatch.context() as patch:
         if way != "whole":
-            patch.setattr(memory, "_SMALL_MODEL", 0)
+            patch.setattr(costs, "_SMALL_MODEL", 0)
             patch.setattr("llmc.runtime.engines.onnx.OnnxEngine.load_flexible", None)
         if way == "interpreter":
             patch.setattr(OnnxTarget, "checking", lambda self: Checking(0.01, max_tokens=8))

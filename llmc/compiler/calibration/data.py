@@ -10,15 +10,15 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.calibration.stream import BatchObserver, Stream, linear_groups
 from llmc.compiler.code_identity import code_identity
+from llmc.compiler.heap import release_memory
 from llmc.compiler.interpreter import Batch, evaluate
 from llmc.compiler.ir import Graph, Node, nodes_needed
-from llmc.compiler.memory import release_memory
 from llmc.compiler.progress import Progress
 from llmc.compiler.structure import head_of, slice_head
 from llmc.compiler.weights import Weight
+from llmc.compiler.work_cache import WorkCache, digest
 from llmc.errors import InputError
 
 BATCH_TOKENS = 1024

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from llmc.compiler.cache import digest
 from llmc.compiler.ir.node import GraphError, Node, nodes_needed, structure_of
 from llmc.compiler.ir.ops.sources import MAIN
 from llmc.compiler.weights import Weight
+from llmc.compiler.work_cache import digest
 
 Rule = Callable[[Node], Node | None]
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from llmc.compiler.cache import digest
 from llmc.compiler.ir.signature import REQUIRED, Dims, DType, Signature, expect
 from llmc.compiler.weights import Weight
+from llmc.compiler.work_cache import digest
 from llmc.errors import Error
 
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from llmc.compiler.cache import digest
 from llmc.compiler.code_identity import code_identity, is_own
 from llmc.compiler.input_files import check_unchanged, file_stamp
+from llmc.compiler.work_cache import digest
 from llmc.errors import InputError
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, ChannelStatistics
 from llmc.compiler.calibration.stream import BatchObserver
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.structure import crop_positions
+from llmc.compiler.work_cache import digest
 
 _KIND, _FILE = "statistics", "statistics.safetensors"
 

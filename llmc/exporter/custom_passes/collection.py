@@ -10,11 +10,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from llmc.compiler.cache import digest
 from llmc.compiler.code_identity import code_identity
 from llmc.compiler.input_files import InputFiles
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import Weight
+from llmc.compiler.work_cache import digest
 from llmc.errors import Error
 from llmc.exporter.custom_passes.built_in import PER_TARGET, SHARED
 from llmc.exporter.custom_passes.description import described

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.code_identity import code_identity
+from llmc.compiler.work_cache import WorkCache, digest
 
 
 def described(value: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from llmc.compiler.cache import digest
+from llmc.compiler.work_cache import digest
 from llmc.errors import InputError
 from llmc.exporter.custom_passes.built_in import BUILT_IN
 from llmc.inputs.values import shown, suggestion

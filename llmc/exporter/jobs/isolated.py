@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from llmc.compiler.cache import WorkCache, digest
 from llmc.compiler.code_identity import code_identity
+from llmc.compiler.work_cache import WorkCache, digest
 from llmc.errors import Error
 from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.cluster import Cluster

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.full_disk import naming_full_disk
 from llmc.compiler.package_identity import source_identity
+from llmc.compiler.work_cache import WorkCache
 from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.process import Outcome, installed_versions, run_worker
 from llmc.version import __version__

@@ -19,8 +19,8 @@ from llmc.exporter.jobs.slots import Slots
 from llmc.units import MIB
 
 if TYPE_CHECKING:
-    from llmc.compiler.cache import WorkCache
     from llmc.compiler.progress import Advance, Progress
+    from llmc.compiler.work_cache import WorkCache
     from llmc.inputs.options import ExportOptions
     from llmc.targets.base import Job
 

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import crop_positions, position_switch
+from llmc.compiler.work_cache import digest
 from llmc.passes.activations.positions import LEAD, across_switch, late_sequences, switch_sides, unseen_tables
 
 _KIND, _FILE = "activation-figures", "figures.json"

@@ -15,15 +15,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, linear_groups
 from llmc.compiler.calibration.store import Store
+from llmc.compiler.heap import release_memory
 from llmc.compiler.interpreter import Batch, evaluate, run_graph
 from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import for_rough_products
-from llmc.compiler.memory import release_memory
 from llmc.compiler.structure import crop_positions, section_ends, slice_head
 from llmc.compiler.weights import Grid, Weight
+from llmc.compiler.work_cache import digest
 from llmc.passes.quantize.gptq.hessian import Hessian
 from llmc.passes.quantize.gptq.solver import search_scales
 

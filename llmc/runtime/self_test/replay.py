@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from llmc.bundle.manifest import GraphFile, Stage
+from llmc.bundle.manifest import GraphFile, StageEntry
 from llmc.errors import Error, InputError
 from llmc.runtime.bound_graph import engine_failure
 from llmc.runtime.engines.base import Engine
@@ -48,14 +48,16 @@ class Outcome:
             self.problem = f"is right in its first step, and {self.error:.2%} off in those that read the KV cache"
 
 
-def static_outcome(stage: Stage, graph: GraphFile, device: str, probe: Probe) -> Outcome:
+def static_outcome(stage: StageEntry, graph: GraphFile, device: str, probe: Probe) -> Outcome:
     """Returns the outcome of a static graph that has not run yet."""
     shape = f"{graph.tokens}t{graph.cache}c" if graph.cache else f"{graph.tokens}t"
     limit = max(probe.stages[stage.name].limit, 0 if device == "cpu" else _DEVICE_LIMIT)
     return Outcome(stage.name, stage.layers, shape, device, limit)
 
 
-def replay_static(engine: Engine, stage: Stage, graph: GraphFile, device: str, probe: Probe, x: np.ndarray) -> Outcome:
+def replay_static(
+    engine: Engine, stage: StageEntry, graph: GraphFile, device: str, probe: Probe, x: np.ndarray
+) -> Outcome:
     """`x` is the recorded input, so a stage is never blamed for an earlier one's fault."""
     outcome, windows = static_outcome(stage, graph, device, probe), _windows(graph, len(x))
     runner = StageRunner(engine, replace(stage, graphs=[graph]), device)

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from llmc.bundle.folder import BundleFolder
-from llmc.bundle.manifest import Stage
+from llmc.bundle.manifest import StageEntry
 from llmc.errors import InputError, QualityError, UnsupportedError
 from llmc.runtime.engines import open_engine
 from llmc.runtime.engines.base import Engine
@@ -108,7 +108,7 @@ def _outcomes(
             yield replace(flexible_outcome(probe, device), problem="was not run, because a file is damaged")
 
 
-def _belongs_to(stage: Stage, file: str) -> bool:
+def _belongs_to(stage: StageEntry, file: str) -> bool:
     named = (path for graph in stage.graphs for path in (graph.file, *graph.compiled.values()))
     return file in named or bool(re.match(rf"{re.escape(stage.name)}[._]", file.rpartition("/")[2]))
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llmc.compiler.cache import digest
 from llmc.compiler.weights import ArrayWeight, QuantizedWeight, Weight
+from llmc.compiler.work_cache import digest
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.values import Dims, Value
 

@@ -74,7 +74,7 @@ class _Layout:
         self.size += _ALIGNMENT  # XNNPACK reads a little past the end of a constant
 
     def program(self, methods: Mapping[str, Sequence[int]]) -> bytes:
-        constants = {
+        constants: dict[str, Sequence[int]] = {
             "get_max_seq_len": [self._limits.tokens],
             "get_max_context_len": [self._limits.cache],
             "use_kv_cache": [True],

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from llmc.compiler.memory import release_memory
+from llmc.compiler.heap import release_memory
 from llmc.errors import Error, InputError, UnsupportedError
 from llmc.targets.executorch.values import CAST, Method, Value, reachable
 

@@ -201,7 +201,7 @@ class MediaTekTarget(Target):
         ]
         return [*files[:-1], replace(files[-1], heads=program.with_role("head"))]
 
-    def _entry(self, chunk: ChunkFile) -> manifest.Stage:
+    def _entry(self, chunk: ChunkFile) -> manifest.StageEntry:
         """Its ports are those of the engine, which makes the runner's masks and shifted caches from them."""
         stage, file, states = chunk.stage, self.path(chunk.name), chunk.interface.states
         states = [*states[0::2], *states[1::2]]

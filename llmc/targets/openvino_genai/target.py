@@ -10,8 +10,8 @@ from pathlib import Path
 
 from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
+from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Program, Stage
-from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.structure import crop_positions
 from llmc.errors import UnsupportedError

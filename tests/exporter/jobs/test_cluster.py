@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import llmc
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.progress import Progress
+from llmc.compiler.work_cache import WorkCache
 from llmc.exporter.jobs import check_cluster, cluster, run_jobs
 from llmc.exporter.jobs.node import PIECE_BYTES, software
 from llmc.inputs.options import make_options

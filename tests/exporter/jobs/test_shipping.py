@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.progress import Progress
 from llmc.compiler.weights import ArrayWeight, Grid, HalfWeight, RoundedWeight, Weight, concat_rows, slice_rows
+from llmc.compiler.work_cache import WorkCache
 from llmc.exporter.jobs import run_jobs
 from llmc.exporter.jobs.shipping import SideFiles, pack
 from llmc.inputs.options import make_options

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.progress import Progress
+from llmc.compiler.work_cache import WorkCache
 from llmc.errors import Error, UnsupportedError
 from llmc.exporter.jobs import isolated, jobs_memory, run_jobs
 from llmc.inputs.options import make_options
@@ -122,7 +122,7 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
 import sys
 from pathlib import Path
 sys.path[:0] = {sys.path!r}
-from llmc.compiler.cache import WorkCache
+from llmc.compiler.work_cache import WorkCache
 from llmc.compiler.progress import Progress
 from llmc.exporter.jobs import run_jobs
 from llmc.inputs.options import make_options

@@ -119,9 +119,7 @@ def test_values_beyond_float16_are_rescaled(change, tmp_path):
 
 
 @full
-@pytest.mark.parametrize(
-    ("family", "precision"), list(zip(FAMILIES, cycle(["FP16", "A16W8", "A16W4"])))
-)
+@pytest.mark.parametrize(("family", "precision"), list(zip(FAMILIES, cycle(["FP16", "A16W8", "A16W4"]))))
 def test_each_family_passes_the_closing_check_and_the_self_test(family, precision, tmp_path):
     bundle = export(family_model(tmp_path / "model", family), tmp_path, precision=precision)
     assert bundle.report["verification"]["targets"]["onnx"]["flexible"]["error"] < 0.01

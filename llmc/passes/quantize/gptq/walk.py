@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, Stream, linear_groups
+from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.linalg import rough_dtype
-from llmc.compiler.memory import release_memory
 from llmc.compiler.structure import crop_positions, head_of, section_ends
 from llmc.compiler.weights import Grid, Weight
 from llmc.compiler.weights.saved import SavedQuantized
+from llmc.compiler.work_cache import digest
 from llmc.passes.quantize.formats import Format, matrix_users
 from llmc.passes.quantize.gptq.fitting import fit_group
 from llmc.passes.quantize.rounding import rounded, with_matrices

@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from llmc.compiler.cache import digest
 from llmc.compiler.calibration import Calibration, Stream
-from llmc.compiler.calibration.cost import body_groups, observation_bytes
+from llmc.compiler.calibration.costs import body_groups, observation_bytes
+from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Graph, Node, Program, nodes_needed
-from llmc.compiler.memory import release_memory
 from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import crop_positions, section_ends
 from llmc.compiler.weights import ArrayWeight, Grid
 from llmc.compiler.weights.saved import SavedQuantized
+from llmc.compiler.work_cache import digest
 from llmc.errors import InputError, UnsupportedError
 from llmc.passes.quantize import Quantize, with_matrices
 from llmc.passes.quantize.gptq import calibrated_nodes

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from llmc.bundle.ports import Interface
+from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Program, Stage
-from llmc.compiler.memory import release_memory
 from llmc.passes.merge_linears import merge_linears
 from llmc.shapes import Shape
 from llmc.targets.base import Job, graph_name
 from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
 from llmc.targets.openvino.files import GraphWriter, ir_job
-from llmc.targets.openvino.npu import cost
+from llmc.targets.openvino.npu import costs
 from llmc.targets.openvino.npu.compiler import Compiler
 from llmc.targets.openvino.static_graph import static_graph
 from llmc.targets.openvino.storage import WeightsFile
@@ -52,9 +52,9 @@ def blob_job(stage: Stage, interface: Interface, chip: str, compiler: Compiler) 
         partial(_compile, stage, interface, chip, compiler),
         makes=tuple(blob_name(stage, shape, chip) for shape in stage.shapes),
         isolated=True,
-        memory=cost.memory(stage),
-        size=sum(cost.size(stage, shape) for shape in stage.shapes),
-        work=cost.seconds(stage) * len(stage.shapes),
+        memory=costs.memory(stage),
+        size=sum(costs.size(stage, shape) for shape in stage.shapes),
+        work=costs.seconds(stage) * len(stage.shapes),
     )
 
 

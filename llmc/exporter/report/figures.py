@@ -12,9 +12,9 @@ from llmc.bundle.folder import REPORT_NAME
 from llmc.compiler.ir import Node
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.monitor import Monitor
-from llmc.exporter.plan import Plan, stage_plans
-from llmc.exporter.report_html import render_report
-from llmc.exporter.sizing import folder_bytes
+from llmc.exporter.planning.plan import Plan, stage_plans
+from llmc.exporter.planning.sizing import folder_bytes
+from llmc.exporter.report.page import render_report
 
 
 def make_report(

@@ -10,7 +10,7 @@ from llmc.bundle.folder import BundleFolder
 from llmc.compiler.weights import Weight
 from llmc.errors import InputError, QualityError
 from llmc.exporter.compilation import Compilation, Lowered
-from llmc.exporter.packed_size import packed_size, planned_packed_size
+from llmc.exporter.planning.packed_size import packed_size, planned_packed_size
 from llmc.inputs.options import ExportOptions
 from llmc.units import format_size
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 
-from llmc.compiler.calibration.cost import activation_bytes, observation_bytes
-from llmc.exporter import machine
+from llmc.compiler.calibration.costs import activation_bytes, observation_bytes
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.jobs import jobs_memory
-from llmc.exporter.plan import MemoryPlan
+from llmc.exporter.planning import machine
+from llmc.exporter.planning.plan import MemoryPlan
 from llmc.inputs.options import ExportOptions
-from llmc.passes.quantize.cost import fitting_bytes, sensitivity_bytes
+from llmc.passes.quantize.costs import fitting_bytes, sensitivity_bytes
 from llmc.units import MIB
-from llmc.verification.memory import verification_memory
+from llmc.verification.costs import verification_memory
 
 # Code pages of kernels not yet touched, thread stacks, and what the allocator keeps between phases.
 _SLACK = 56 * MIB

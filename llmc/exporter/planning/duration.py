@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llmc.compiler.calibration.cost import body_groups
+from llmc.compiler.calibration.costs import body_groups
 from llmc.compiler.ir import Graph
 from llmc.compiler.linalg import rough_dtype
-from llmc.exporter import machine
 from llmc.exporter.compilation import Compilation, Lowered
+from llmc.exporter.planning import machine
 from llmc.inputs.options import ExportOptions
 from llmc.passes.activations import BalanceCache, ObserveRanges, ShrinkFirstToken
 from llmc.passes.half_safety import HalfSafety

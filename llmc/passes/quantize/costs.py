@@ -1,6 +1,6 @@
 """What calibrated quantization holds, in bytes, from a graph's shapes."""
 
-from llmc.compiler.calibration.cost import KERNEL_BYTES, body_groups, widest_value
+from llmc.compiler.calibration.costs import KERNEL_BYTES, body_groups, widest_value
 from llmc.compiler.calibration.data import BATCH_TOKENS
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.structure import split_sections

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from llmc.exporter import report_charts
+from llmc.exporter.report import charts
 from llmc.units import format_duration, format_memory, format_size
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
@@ -33,10 +33,10 @@ def render_report(report: Mapping[str, Any]) -> str:
         report=report,
         checks=(report["verification"] or {}).get("targets", {}),
         stages=stages,
-        frame=report_charts,
-        memory=report_charts.memory_chart(report, {stage["name"]: n for n, stage in enumerate(stages, 1)}),
-        errors=errors and report_charts.layer_chart(errors),
-        bits=layers and report_charts.layer_chart([(row["layer"], row["bits"]) for row in layers]),
+        frame=charts,
+        memory=charts.memory_chart(report, {stage["name"]: n for n, stage in enumerate(stages, 1)}),
+        errors=errors and charts.layer_chart(errors),
+        bits=layers and charts.layer_chart([(row["layer"], row["bits"]) for row in layers]),
         formats=_formats(layers),
     )
     return re.sub(r"\n\s+", "\n", page) + "\n"  # the page counts towards --max-size

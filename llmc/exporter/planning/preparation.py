@@ -8,26 +8,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llmc.compiler.cache import WorkCache
 from llmc.compiler.calibration import Calibration
-from llmc.compiler.calibration.cost import activation_bytes
+from llmc.compiler.calibration.costs import activation_bytes
 from llmc.compiler.capabilities import common
 from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
-from llmc.compiler.memory import release_memory
+from llmc.compiler.heap import release_memory
 from llmc.compiler.pipeline import Context
 from llmc.compiler.trace import SourceNetwork, Trace, trace
+from llmc.compiler.work_cache import WorkCache
 from llmc.errors import InputError
-from llmc.exporter import calibration_set, sizing
+from llmc.exporter import calibration_set
 from llmc.exporter.compilation import Compilation, compile_program, custom_passes
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.destination import sweep_drafts
-from llmc.exporter.duration import plan_seconds
-from llmc.exporter.idle_options import warn_of_idle_options
 from llmc.exporter.jobs import check_cluster
-from llmc.exporter.memory import plan_memory
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.output_folder import UNLISTED_FILES, bundle_files, check_nothing_is_lost, check_output
-from llmc.exporter.plan import Plan, TargetPlan
+from llmc.exporter.planning import sizing
+from llmc.exporter.planning.duration import plan_seconds
+from llmc.exporter.planning.export_memory import plan_memory
+from llmc.exporter.planning.idle_options import warn_of_idle_options
+from llmc.exporter.planning.plan import Plan, TargetPlan
 from llmc.exporter.targets import open_targets
 from llmc.exporter.text_files import write_text_files
 from llmc.inputs.calibration_sources import calibration_paths

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llmc.errors import InputError
-from llmc.exporter import machine
 from llmc.exporter.compilation import Lowered
-from llmc.exporter.run_memory import state_bytes
-from llmc.exporter.packed_size import planned_probe_size
-from llmc.exporter.sizing import stored_bytes
+from llmc.exporter.planning import machine
+from llmc.exporter.planning.packed_size import planned_probe_size
+from llmc.exporter.planning.run_memory import state_bytes
+from llmc.exporter.planning.sizing import stored_bytes
 from llmc.units import MIB, format_memory, format_size
 
 
