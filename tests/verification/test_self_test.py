@@ -146,6 +146,9 @@ def test_what_it_cannot_use_is_refused(model, bundle, tmp_path):
         ("qnn", "npu", {"socs": ["sm8650"]}, "chunk1.weights"),
         ("qnn", "npu", {"socs": ["sm8650"], "share_weights": False}, "chunk1_1t32c.sm8650.bin"),
         ("executorch", "cpu", {"precision": "A8W4"}, "chunk1.pte"),
+        ("onnx", "cpu", {"socs": ["cuda"]}, "chunk1.bin"),
+        ("mediatek", "cpu", {}, "chunk1.pte"),
+        ("executorch-llm", "cpu", {"precision": "A8W4"}, "model.pte"),
         ("onnx-genai", "cpu", {}, "chunk1.bin"),
         ("openvino-genai", "cpu", {}, "openvino_model.bin"),
     ],
@@ -163,7 +166,7 @@ def test_it_passes_on_each_engine_and_emulator_until_a_file_is_corrupted(
     # Changed weights are found by running them. A changed program is not loaded, as it could crash the engine.
     rehash = not name.endswith((".xml", ".pte", ".sm8650.bin"))
     assert self_test(spoil(bundle, tmp_path, name, rehash=rehash), device=device)["failed"][0] == (
-        "model" if "genai" in target else "chunk1"
+        "chunk1" if bundle.manifest.targets[target].stages else "model"
     )
 
 
