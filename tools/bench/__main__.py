@@ -7,7 +7,18 @@ from pathlib import Path
 
 import click
 
-from tools.bench import accuracy, defaults, devices, executorch_llm, exporting, long_contexts, plans, refusals, running
+from tools.bench import (
+    accuracy,
+    defaults,
+    devices,
+    executorch_llm,
+    exporting,
+    intel,
+    long_contexts,
+    plans,
+    refusals,
+    running,
+)
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
 _BESIDE_PEERS = ("135M", "1.7B")
@@ -34,8 +45,8 @@ SECTIONS = {
     "tables": plans.large_tables,
     "checking": exporting.checking,
     "large-calibration": exporting.large_calibration,
-    "intel-npu": devices.intel_npu,
-    "intel-npu-8B": devices.intel_npu_at_8b,
+    "intel-npu": intel.intel_npu,
+    "intel-npu-8B": intel.intel_npu_at_8b,
     "qualcomm": devices.qualcomm,
     "executorch": devices.executorch_accuracy,
     "executorch-export": devices.executorch_export,
