@@ -16,6 +16,7 @@ from tools.bench import (
     intel,
     long_contexts,
     plans,
+    qualcomm,
     refusals,
     running,
 )
@@ -47,7 +48,7 @@ SECTIONS = {
     "large-calibration": exporting.large_calibration,
     "intel-npu": intel.intel_npu,
     "intel-npu-8B": intel.intel_npu_at_8b,
-    "qualcomm": devices.qualcomm,
+    "qualcomm": qualcomm.accuracy,
     "executorch": devices.executorch_accuracy,
     "executorch-export": devices.executorch_export,
     "executorch-llm": executorch_llm.beside_export_llm,

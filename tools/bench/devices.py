@@ -23,18 +23,6 @@ def _memory(run: Measurement) -> list[str]:
     return [f"{run.mebibytes:,.0f}", f"{run.result['predicted_peak_memory'] / 2**20:,.0f}"]
 
 
-def qualcomm(workspace: Workspace) -> None:
-    model, rows = workspace.model("135M"), []
-    for precision, method in (("A16W4", "gptq"), ("A16W8", "rtn")):
-        flags = ("-t", "qnn", "--soc", "sm8650", "-p", precision, "--no-share-weights", "--no-verify", *_CALIBRATION)
-        run = workspace.export(model, "qualcomm", *flags)
-        emulated = workspace.figures("qualcomm", workspace.score("qualcomm", model, "--device", "npu", *_SHORT))
-        on_cpu = workspace.figures("qualcomm", workspace.score("qualcomm", model, "--device", "cpu"))
-        rows.append([f"{precision} `{method}`", *emulated[1:], *on_cpu[1:], *_memory(run)])
-        header = ["135M", "KL, emulator", "top-1", "KL, CPU", "top-1", "peak MiB", "predicted MiB"]
-        pages.publish("qualcomm", pages.table(header, rows))
-
-
 def executorch_accuracy(workspace: Workspace) -> None:
     model, rows = workspace.model("135M"), []
     workspace.export(model, "executorch", "-t", "executorch", "-t", "onnx", "-p", "A8W4", *_CALIBRATION)
