@@ -29,6 +29,7 @@ from llmc.targets.mediatek.files import EMBEDDING_FILE, write_chunk, write_embed
 from llmc.targets.mediatek.method import ChunkFile
 from llmc.targets.mediatek.sdk import Sdk
 from llmc.targets.mediatek.staging import EvenChunk, check_shapes, check_stages
+from llmc.targets.stock_text import warn_of_differences
 from llmc.units import GIB
 
 RUNNER = "MediaTek's runner"
@@ -145,8 +146,9 @@ class MediaTekTarget(Target):
             vocabulary = sum(head.graph.output.size for head in chunks[-1].heads)
             flags |= text.write_tokenizer(bundle, folder, tokenizer, vocabulary)
             wrapping = text.chat_wrapping(tokenizer)
-            del tokenizer
-            # TRIAL
+            del tokenizer  # the trial loads its own
+            remedy = "It takes only text, so use -t executorch with a runner of your own."
+            warn_of_differences(bundle, folder, "pytorch_tokenizers", RUNNER, None, remedy)
         else:
             logging.getLogger("llmc").warning("The model has no tokenizer, and %s cannot start without one.", RUNNER)
         launch.write_script(folder, flags, *wrapping)

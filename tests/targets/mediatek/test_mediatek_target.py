@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from tokenizers import Tokenizer as Backend
+from tokenizers.normalizers import NFKD
 from tokenizers.processors import TemplateProcessing
 
 import llmc
@@ -18,7 +19,7 @@ from llmc.verification.probe import SAMPLE
 from tests.support.executorch_files import calls, methods
 from tests.support.mediatek_exports import export
 from tests.support.mediatek_runner import FLAGS, Runner, launch, mean_kl
-from tests.support.models import BOS_ID, EOS_ID, reference_greedy, reference_logits, tiny_model
+from tests.support.models import BOS_ID, EOS_ID, reference_greedy, reference_logits, tiny_model, tiny_tokenizer
 from tests.support.programs import random_ids
 
 IDS = random_ids(64, vocabulary=290)
@@ -152,6 +153,14 @@ def test_the_start_token_comes_once_and_the_stop_token_is_the_one_that_ends_a_tu
     tokenizer, (_, prompt) = Runner(bundle.path / "mediatek").tokenizer(), launch(bundle.path / "mediatek", "Hi")
     assert tokenizer.encode(prompt, 1, 0) == Tokenizer(bundle.path).encode_chat([{"role": "user", "content": "Hi"}])
     assert (tokenizer.eos_tok(), tokenizer.vocab_size()) == (300, 320)
+
+
+def test_the_export_warns_of_a_tokenizer_that_the_runner_cannot_follow(tmp_path, caplog):
+    source, tokenizer = tiny_model(tmp_path / "model", num_hidden_layers=1), tiny_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = NFKD()
+    tokenizer.save_pretrained(source)
+    export(source, tmp_path / "out", shapes="1t64c", chunks=1, verify=False)
+    assert "It takes only text" in caplog.text
 
 
 LONG_ROPE = {
