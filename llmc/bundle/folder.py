@@ -1,4 +1,4 @@
-"""A bundle on disk: its manifest, its report, and the check that its files are whole."""
+"""A bundle on disk: its manifest, its report, and the integrity check of its files."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class BundleFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads and checks the manifest. `check_files` looks at the other files."""
+        """Reads and validates the manifest. `check_files` checks the other files."""
         folder = Path(path).expanduser()
         if folder.name == MANIFEST_NAME and folder.is_file():
             folder = folder.parent
@@ -44,17 +44,17 @@ class BundleFolder:
 
     @property
     def report(self) -> dict[str, Any]:
-        """What the export measured, or nothing if the report was left behind."""
+        """Returns the export's measurements from report.json, or an empty dict if that file is absent."""
         return read_json_object(self.path / REPORT_NAME)
 
     @property
     def size(self) -> int:
-        """Bytes on disk, without any other files that the folder holds."""
+        """Returns the bundle's size in bytes. Unrelated files in the folder are not counted."""
         files = (self.path / name for name in {*self.manifest.files, MANIFEST_NAME, REPORT_NAME, "report.html"})
         return sum(file.stat().st_size for file in files if file.is_file())
 
     def target_name(self, name: str | None = None) -> str:
-        """Checks that the bundle holds this target. None means the first."""
+        """Returns `name` if the bundle has that target, and raises if not. None returns the first target."""
         targets = self.manifest.targets
         if name is None:
             return next(iter(targets))
@@ -65,7 +65,7 @@ class BundleFolder:
         return name
 
     def files(self, target: str | None = None) -> dict[str, FileEntry]:
-        """The files that one target needs, the tokenizer's included. None means all targets."""
+        """Returns the files that one target needs, including the tokenizer's. None means all targets."""
         others = set(self.manifest.targets) - {self.target_name(target)} if target else set()
         return {name: entry for name, entry in self.manifest.files.items() if name.partition("/")[0] not in others}
 
@@ -98,7 +98,7 @@ class BundleFolder:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Equal manifests give equal bytes. Targets keep their order, because the first is the default."""
+    """Writes manifest.json deterministically. Targets keep their order, because the first is the default."""
     data = json.loads(json.dumps(asdict(manifest), sort_keys=True))
     data["targets"] = {name: data["targets"][name] for name in manifest.targets}
     data = {"format_version": data.pop("format_version"), **data}
@@ -106,7 +106,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def is_bundle(path: str | os.PathLike[str]) -> bool:
-    """Whether llmc wrote this folder, in any format version. Other tools write a manifest.json too."""
+    """Returns whether llmc wrote this folder, in any format version. Other tools also write a manifest.json."""
     try:
         return {"format_version", "targets", "shapes", "files"} <= read_json_object(Path(path) / MANIFEST_NAME).keys()
     except InputError:
@@ -114,7 +114,7 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """One of a bundle's optional JSON files. An absent one is empty."""
+    """Reads one of a bundle's optional JSON files. Returns an empty dict if the file is absent."""
     if not path.is_file():
         return {}
     try:

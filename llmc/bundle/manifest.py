@@ -14,7 +14,7 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class GraphFile:
-    """One static graph. `cache` is 0 for a stage that is no chunk."""
+    """One static graph. `cache` is its KV cache size, which is 0 for the embedding and the head."""
 
     tokens: int
     cache: int
@@ -24,7 +24,7 @@ class GraphFile:
 
     @property
     def portable(self) -> bool:
-        """False in a bundle that was packed with a chip's binary alone, which `file` then names."""
+        """Returns False if the bundle was packed with only a chip's binary. `file` then names that binary."""
         return self.file not in self.compiled.values()
 
 
@@ -33,7 +33,7 @@ class CacheSlot:
     """The KV cache of one attention layer."""
 
     index: int
-    window: int = 0  # a token sees this many positions, its own included; 0 is all
+    window: int = 0  # the sliding window, including the token itself; 0 is full attention
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class StageEntry:
 
     @property
     def gives_logits(self) -> bool:
-        """Whether it is a slice of the head, or a last chunk that holds the whole head."""
+        """Returns whether the stage outputs logits: it is a head slice, or a last chunk that includes the head."""
         return bool(self.interface.find("logits"))
 
     @property
@@ -61,13 +61,13 @@ class StageEntry:
 @dataclass(frozen=True)
 class TargetEntry:
     engine: str  # the module in llmc.runtime.engines that runs it
-    computes: str  # what it really computes in, as a sentence
+    computes: str  # a sentence on the precision that it really computes in
     cache_form: Literal["in_place", "returned", "state"]
     stages: list[StageEntry]  # in running order; empty for the stock runtimes' folders
-    flexible: str = ""  # the whole model with a free token count, over the same weights
+    flexible: str = ""  # the path of the whole model's graph with a dynamic token count, which shares the weights
     settings: dict[str, Any] = field(default_factory=dict)  # for the engine
-    interface: Interface = field(default_factory=Interface)  # of `flexible`
-    run_memory: int = 0  # the predicted bytes that running takes, the state included; 0 where it is not recorded
+    interface: Interface = field(default_factory=Interface)  # the ports and states of `flexible`
+    run_memory: int = 0  # the predicted bytes needed to run, including the state; 0 if not recorded
     socs: list[str] = field(default_factory=list)  # the chips that it was exported for
 
     @property
@@ -76,11 +76,11 @@ class TargetEntry:
 
     @property
     def static_states(self) -> list[State]:
-        """The states of all stages, a shared one once."""
+        """Returns the states of all stages, listing a shared state once."""
         return list({state.name: state for stage in self.stages for state in stage.interface.states}.values())
 
     def state_bytes(self, context: int) -> int | None:
-        """The size of all state with a full cache, or None where the bundle does not record it."""
+        """Returns the size of all states with a full KV cache, or None if the bundle does not record it."""
         forms = [[state.nbytes(context) for state in states] for states in (self.static_states, self.interface.states)]
         if not any(forms) or any(None in sizes for sizes in forms):
             return None
@@ -116,7 +116,7 @@ class Manifest:
     versions: dict[str, str]
     files: dict[str, FileEntry]
     format_version: int = FORMAT_VERSION
-    migrated_from: int = 0  # the format on disk, if that is an older one
+    migrated_from: int = 0  # the format version on disk, if the manifest was migrated from an older one
     position_switch: int = 0  # LongRoPE: a sequence longer than this reads its position tables from this row on
 
     @property
@@ -125,14 +125,14 @@ class Manifest:
 
     @property
     def context(self) -> int:
-        """The most tokens that prompt and reply can hold together."""
+        """Returns the context length: the most tokens that the prompt and the reply can have together."""
         return max(shape.cache for shape in self.static_shapes)
 
     @property
     def flexible_step(self) -> int:
-        """The most tokens that one step of a flexible graph may take."""
+        """Returns the most tokens that a flexible graph may take in one step."""
         return flexible_step(self.static_shapes)
 
     def position_offset(self, length: int) -> int:
-        """What is added to every position of a sequence of `length` tokens."""
+        """Returns the offset added to every position of a sequence of `length` tokens. Only LongRoPE has one."""
         return self.position_switch if length > self.position_switch else 0

@@ -24,7 +24,7 @@ def migrate(data: Json, folder: Path, version: int) -> Json:
 
 
 def _declare_ports(data: Json, folder: Path) -> Json:
-    """Format 1 to 2. Format 1 listed cache slots, and left the rest to conventions for the names of ports."""
+    """Migrates format 1 to 2. Format 1 listed only cache slots, and implied the rest through port names."""
     for target in data["targets"].values():
         caches = [cache for stage in target["stages"] for cache in stage.get("caches", [])]
         for stage in target["stages"]:
@@ -76,11 +76,11 @@ def _onnx_genai_layers(folder: Path) -> int:
         config = json.loads((folder / "onnx-genai" / "genai_config.json").read_bytes())
         return min(int(config["model"]["decoder"]["num_hidden_layers"]), 2**12)
     except (OSError, ValueError, LookupError, TypeError):
-        return 0  # the check of the target's files names the fault, if the target is used
+        return 0  # the file check reports the problem if this target is used
 
 
 def _states(caches: list[Json]) -> list[Json]:
-    """Format 1 records no shape or type: the runtime takes them from the loaded graph."""
+    """Returns a key and a value state per cache. Format 1 has no shape or dtype, so the graph supplies them."""
     common = {"kind": "append", "shape": [], "dtype": ""}
     return [
         {"name": f"{part}_{cache['index']}", "slot": cache["index"], "window": cache.get("window", 0), **common}

@@ -30,7 +30,7 @@ STATE_ROLES = ("mask", "distances", "slot", "state_in", "state_out")
 class PortEntry:
     name: str
     role: Role
-    state: str = ""  # for STATE_ROLES. A mask, distances or a slot serve every state with that one's window
+    state: str = ""  # for STATE_ROLES. A mask, distances or slot port serves all states with the same window
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Interface:
         return next(state for state in self.states if state.name == name)
 
     def states_in(self, slot: int) -> list[State]:
-        """The states that the ops with this `slot` keep: for attention, the keys and then the values."""
+        """Returns the states of the ops with this `slot`. For attention, these are the keys and then the values."""
         return [state for state in self.states if state.slot == slot]
 
     def find(self, role: Role, state: State | None = None) -> list[str]:
-        """The names of the ports with this role, and for this state if one is given."""
+        """Returns the names of the ports with this role, only those that serve `state` if it is given."""
 
         def serves(port: PortEntry) -> bool:
             if state is None or port.state == state.name:
@@ -59,7 +59,7 @@ class Interface:
         return [port.name for port in (*self.inputs, *self.outputs) if port.role == role and serves(port)]
 
     def name(self, role: Role, state: State | None = None) -> str:
-        """The name of the first such port."""
+        """Returns the first name that `find` gives."""
         return self.find(role, state)[0]
 
     @property

@@ -1,4 +1,4 @@
-"""Reads `manifest.json` into its dataclasses, trusting nothing in it."""
+"""Reads and validates `manifest.json`, which is untrusted input."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def graph_paths(target: TargetEntry) -> Iterator[str]:
-    """Every path that a target's entry names."""
+    """Yields every path that a target's entry names."""
     if target.flexible:
         yield target.flexible
     for stage in target.stages:
@@ -57,7 +57,7 @@ def _check_version(path: Path, data: Any) -> None:
 
 
 def _build(kind: Any, value: Any, where: str) -> Any:
-    """`value` as the annotated type `kind`. Unknown keys are left out, so later writers may add some."""
+    """Converts JSON to the annotated type `kind`. Unknown keys are ignored, so that later versions can add some."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value

@@ -9,8 +9,9 @@ from pathlib import PurePosixPath
 from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
 from llmc.bundle.reader import graph_paths
 
-# Engines that keep each stage's weights in a file of its own, which the stage's binary makes needless. Intel's portable
-# graphs stay: they read the one weights file that the embedding needs anyway, and stand in for blobs that are refused.
+# These engines keep one weights file per stage, which is not needed once the stage has a compiled binary. Intel's
+# portable graphs are kept: they share the weights file that the embedding needs anyway, and are the fallback if a blob
+# is rejected.
 _STAGE_WEIGHTS = {"qnn": "{}.weights"}
 
 
@@ -21,7 +22,7 @@ def chips_of(entry: TargetEntry) -> list[str]:
 
 
 def select_manifest(manifest: Manifest, target: str, chip: str | None, keep_portable: bool = False) -> Manifest:
-    """Returns the manifest of a bundle with only this target, and only this chip's binaries. None keeps no binaries."""
+    """Returns the manifest reduced to one target and one chip's binaries. With `chip` None, no binaries are kept."""
     entry, others = manifest.targets[target], manifest.targets.keys() - {target}
     names = [name for name in manifest.files if name.partition("/")[0] not in others]
     files = {name: manifest.files[name] for name in select_files(entry, names, chip, keep_portable)}
@@ -31,7 +32,7 @@ def select_manifest(manifest: Manifest, target: str, chip: str | None, keep_port
 def select_files(entry: TargetEntry, names: Iterable[str], chip: str | None, keep_portable: bool = False) -> list[str]:
     """Returns those of `names` that the target needs on `chip`.
 
-    A file is a chip's own if one of its folders, or a part of its name between dots, is that chip's name.
+    A file belongs to a chip if one of its folders, or a dot-separated part of its name, is the chip's name.
     """
     selected = _select_entry(entry, chip, keep_portable)
     named, other_chips = set(graph_paths(selected)), set(chips_of(entry)) - {chip}

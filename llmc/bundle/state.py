@@ -21,16 +21,16 @@ class State:
     name: str
     kind: Literal["append", "ring", "recurrent"]
     slot: int  # the `slot` attribute of the ops that keep it
-    shape: list[int]  # [heads, size], or all of a recurrent state. Empty where the bundle does not record it
+    shape: list[int]  # [heads, size], or the full shape of a recurrent state. Empty if not recorded
     dtype: Literal["", "float32", "float16", "int16", "int8", "uint8"]
-    window: int = 0  # a token sees this many positions, its own included; 0 is all
-    capacity: int = 0  # of a ring
-    spare: int = 0  # slots for a step's padding, in a state that graphs write in place
+    window: int = 0  # the sliding window, including the token itself; 0 is full attention
+    capacity: int = 0  # the number of slots in a ring
+    spare: int = 0  # extra slots for a step's padding, if graphs write the state in place
     scale: float = 1.0  # a stored integer stands for (integer - zero_point) * scale
     zero_point: int = 0
 
     def slots(self, cache: int) -> int:
-        """The number of slots in a graph whose cache holds `cache` tokens."""
+        """Returns the state's number of slots in a graph whose KV cache holds `cache` tokens."""
         return min(cache + self.spare, self.capacity) if self.kind == "ring" else cache + self.spare
 
     def tensor_shape(self, cache: int) -> tuple[int, ...]:
@@ -40,5 +40,5 @@ class State:
         return 1, heads, self.slots(cache), size
 
     def nbytes(self, cache: int) -> int | None:
-        """The state's size at this cache size, or None where the bundle does not record it."""
+        """Returns the state's size at this KV cache size, or None if the bundle does not record it."""
         return math.prod(self.tensor_shape(cache)) * ITEM_BYTES[self.dtype] if self.shape and self.dtype else None

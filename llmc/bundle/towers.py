@@ -13,7 +13,7 @@ _TOWER_KEYS = {
     "vision": re.compile(r"(\w+_)?(vision|visual|image|video|vq)(_\w+)?_config|mm_vision_tower"),
     "audio": re.compile(r"(\w+_)?(audio|speech)(_\w+)?_config"),
 }
-# Fuyu's config has no such key. The first bundles record no towers, and these are the common types among them.
+# The fallback by model type. Fuyu's config has no such key, and the first release's bundles record no towers.
 _TOWERS_BY_TYPE = {
     **dict.fromkeys(("emu3", "fuyu", "gemma3", "git", "got_ocr2", "mllama", "mistral3", "paligemma"), ("vision",)),
     **dict.fromkeys(("idefics2", "idefics3", "smolvlm", "llava", "llava_next", "llava_onevision"), ("vision",)),
@@ -24,7 +24,7 @@ _TOWERS_BY_TYPE = {
 
 
 def other_towers(config: Mapping[str, Any]) -> list[str]:
-    """Returns the towers beside the text tower, from a checkpoint's config.json."""
+    """Returns the vision and audio towers that a checkpoint's config.json describes."""
     towers = [
         tower for tower, keys in _TOWER_KEYS.items() if any(config[key] and keys.fullmatch(key) for key in config)
     ]

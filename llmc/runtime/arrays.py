@@ -19,9 +19,9 @@ class Port:
 
 
 def aligned_zeros(port: Port) -> np.ndarray:
-    """Returns zeros that an engine uses in place, where it might copy an unaligned array."""
+    """Returns an aligned array of zeros, which an engine can use without copying it."""
     size = math.prod(port.shape) * np.dtype(port.dtype).itemsize
-    # NumPy asks for huge pages, with which a few tokens would make all of a long KV cache resident.
+    # Large arrays use mmap, because NumPy asks for huge pages: a few tokens would make a long KV cache fully resident.
     memory = np.zeros(size + ALIGNMENT, np.uint8) if size < _MAPPED_BYTES else np.frombuffer(_pages(size), np.uint8)
     offset = -memory.ctypes.data % ALIGNMENT
     return memory[offset : offset + size].view(port.dtype).reshape(port.shape)

@@ -25,7 +25,7 @@ class Timing:
 
 
 def choose_lengths(context: int, prompt_tokens: int | None, new_tokens: int | None) -> tuple[int, int]:
-    """The usual lengths, cut to fit the cache, for whichever of the two was not given."""
+    """Returns the prompt and reply lengths. One that is not given takes its default, reduced to fit the KV cache."""
     if new_tokens is None:
         new_tokens = max(min(NEW_TOKENS, context - prompt_tokens if prompt_tokens else context // 4), 2)
     if prompt_tokens is None:
@@ -39,7 +39,7 @@ def choose_lengths(context: int, prompt_tokens: int | None, new_tokens: int | No
 
 
 def time_generation(session: Session, prompt_tokens: int, new_tokens: int, seed: int) -> Timing:
-    """One greedy reply to a random prompt, from an empty cache and with drafting off, as its caller would time it."""
+    """Times one greedy reply to a random prompt, from an empty KV cache and without speculative decoding."""
     prompt = np.random.default_rng(seed).integers(session.vocab_size, size=prompt_tokens).tolist()
     session.reset()
     began = time.perf_counter()
@@ -51,7 +51,7 @@ def time_generation(session: Session, prompt_tokens: int, new_tokens: int, seed:
 
 
 def peak_memory() -> int | None:
-    """This process's peak resident bytes, mapped pages included, where the system tells."""
+    """Returns this process's peak resident bytes, including mapped pages, or None if the system does not say."""
     status = Path("/proc/self/status")
     # On Linux, getrusage would count the memory of whichever process started this one.
     if status.is_file() and (match := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):

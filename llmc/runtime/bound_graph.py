@@ -13,7 +13,7 @@ from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.engines.base import LoadedGraph
 from llmc.runtime.state.buffers import AppendBuffer, Buffer
 
-_LONGEST_DISTANCE = 2**16 - 1  # fits every type that distances are given in
+_LONGEST_DISTANCE = 2**16 - 1  # the largest value that every dtype of a distances port can hold
 
 
 class BoundGraph:
@@ -45,7 +45,7 @@ class BoundGraph:
             buffer.prepare(array, start, end)
 
     def run(self, rows: Mapping[str, np.ndarray], start: int, count: int, offset: int) -> Mapping[str, np.ndarray]:
-        """Runs `count` real tokens from position `start`. Inputs with too few rows are padded with their last."""
+        """Runs `count` real tokens from position `start`. Short inputs are padded by repeating their last row."""
         for name, given in rows.items():
             array = self._feed[name]
             array[: len(given)], array[len(given) :] = given, given[-1]

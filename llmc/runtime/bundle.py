@@ -1,4 +1,4 @@
-"""`llmc.Bundle` and `llmc.load`: a bundle on disk, and the way from it to a session."""
+"""`llmc.Bundle`, a bundle on disk, and `llmc.load`, which opens a session on one."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def load(
     device       `cpu`, `gpu` or `npu`; by default the CPU, if the target runs on one
     threads      CPU threads, by default the engine's choice
     offload      puts only this many chunks on `device`, and the rest of the model on the CPU
-    static       runs the static graphs on a CPU too, where one graph with a free token count is the default
+    static       runs the static graphs on a CPU too, where the default is one graph with a dynamic token count
     check_files  False checks the files' sizes but not their hashes
     """
     from llmc.runtime.session import open_session  # `llmc inspect` needs neither NumPy nor a tokenizer

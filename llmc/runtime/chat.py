@@ -1,4 +1,4 @@
-"""A conversation that keeps its history inside the model's cache."""
+"""A conversation that drops its oldest turns to fit the model's KV cache."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from llmc.runtime.text.messages import PromptTooLongError
 
 log = logging.getLogger("llmc")
 
-REPLY_SHARE = 4  # old turns make way until a quarter of the cache is free for the reply
+REPLY_SHARE = 4  # old turns are dropped until a quarter of the KV cache is free for the reply
 
 
 class Chat:
@@ -29,7 +29,7 @@ class Chat:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        """The conversation so far. A reply that was cut short counts as far as it was read."""
+        """Returns the conversation so far. An interrupted reply includes only the text that was read."""
         return self._messages(first_turn=0)
 
     def send(self, text: str, max_new_tokens: int | None = None, **options: Any) -> Generation:

@@ -1,4 +1,4 @@
-"""From token ids to logits, reusing whatever prefix the cache already holds."""
+"""Computes logits from token ids, reusing the prefix that the KV cache already holds."""
 
 from __future__ import annotations
 
@@ -24,16 +24,20 @@ from llmc.shapes import MAX_DRAFT_STEP
 
 
 class Decoder(ABC):
-    """Every call names its whole sequence, so callers may stop half-way, take turns, or use several threads."""
+    """Runs a model with prefix caching.
 
-    draft_step = 1  # the most tokens worth checking in one step
+    Every call passes its whole sequence, so callers may stop half-way, alternate between texts, or use several threads.
+    """
+
+    draft_step = 1  # the most tokens worth verifying in one step of speculative decoding
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.shapes = engine.manifest.static_shapes
-        self.likely_prompt: list[int] = []  # where a prompt parts from this one, later prompts are expected to part
-        self._cached: list[int] = []  # cut back before a step and extended after it, so an interrupt leaves it true
-        self._position_offset = 0  # with which the cached tokens were fed
+        # Later prompts are expected to diverge where a prompt diverges from this one.
+        self.likely_prompt: list[int] = []
+        self._cached: list[int] = []  # truncated before a step and extended after it, so it is valid after an interrupt
+        self._position_offset = 0  # the LongRoPE offset that the cached tokens were computed with
         self._checkpoints = Checkpoints()
         self._last_prompt: tuple[list[int], np.ndarray] | None = None
         self._lock = threading.RLock()
@@ -42,11 +46,12 @@ class Decoder(ABC):
         """Returns the logits of a prompt's last token, and how many of its tokens came from the cache."""
         with self._lock:
             common, last = self._usable_prefix(prompt), self._last_prompt
-            # Feeding the last token alone would round differently, and one prompt could get two different replies.
+            # Reuse the logits: recomputing only the last token rounds differently, and could change the reply.
             if last and last[0] == prompt and common == len(prompt):
                 return last[1], common
             start = self._go_back(min(common, len(prompt) - 1))
-            # Where this prompt parts from the cached text, the next may part too.
+            # Take a checkpoint where this prompt diverges from the cached text, since the next one may diverge there
+            # too.
             for fork in sorted({common, _common_length(self.likely_prompt, prompt)}) if self._forgets else ():
                 if start < fork < len(prompt):
                     self._run(prompt[:fork], len(self._cached), 1)
@@ -62,12 +67,12 @@ class Decoder(ABC):
             return self._run(ids, self._go_back(min(self._usable_prefix(ids), len(ids) - keep)), keep)
 
     def longest_draft(self, known: int) -> int:
-        """How many guessed tokens one step can check after `known` tokens. It never crosses LongRoPE's switch."""
+        """Returns the most draft tokens to verify after `known` tokens. A draft never crosses LongRoPE's switch."""
         switch = self.engine.manifest.position_switch
         return min(self.draft_step - 1, switch - known) if known <= switch else self.draft_step - 1
 
     def cached_prefix(self, ids: list[int]) -> int:
-        """How many leading tokens of `ids` are in the cache."""
+        """Returns how many leading tokens of `ids` are in the KV cache."""
         return _common_length(self._cached, ids)
 
     @property
@@ -86,7 +91,7 @@ class Decoder(ABC):
 
     def save(self, path: Path, origin: Origin) -> None:
         with self._lock:
-            # An interrupted step may have left less than the cached tokens claim.
+            # After an interrupted step, the states may cover fewer tokens than `_cached` lists.
             end = self._go_back(len(self._cached))
             if self.engine.manifest.position_offset(end) != self._position_offset:
                 end = self._go_back(0)
@@ -100,7 +105,7 @@ class Decoder(ABC):
             write_session(path, Header(origin, list(self._cached), list(earlier)), snapshots())
 
     def restore(self, path: Path, origin: Origin) -> None:
-        """Replaces the cache by a saved one. After a file that turns out to be damaged, the cache is empty."""
+        """Replaces the cache with a saved one. If the saved states turn out to be damaged, the cache is left empty."""
         with self._lock, open_session_file(path, origin) as saved:
             tokens = saved.header.tokens
             if len(tokens) > self.engine.manifest.context:
@@ -119,30 +124,30 @@ class Decoder(ABC):
     @property
     @abstractmethod
     def load_seconds(self) -> float:
-        """Time spent loading graphs so far."""
+        """Returns the time spent loading graphs so far."""
 
     @property
     @abstractmethod
     def _forgets(self) -> bool:
-        """Whether some state cannot go back to every earlier position."""
+        """Returns whether some state cannot be rewound to every earlier position, as with a ring or recurrent state."""
 
     @abstractmethod
     def _states(self) -> Mapping[str, Resumable]:
-        """The states that exist now."""
+        """Returns the states that are allocated so far."""
 
     @abstractmethod
     def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
-        """All the states, allocated if need be."""
+        """Returns all the states, allocating them if necessary."""
 
     @abstractmethod
     def _release(self) -> None: ...
 
     @abstractmethod
     def _feed(self, ids: list[int], start: int, first_kept: int) -> Iterator[np.ndarray]:
-        """Feeds `ids[start:]`, and yields the logits from position `first_kept` on, in arrays of their own."""
+        """Feeds `ids[start:]`, and yields the logits from position `first_kept` on, in new arrays."""
 
     def _usable_prefix(self, ids: list[int]) -> int:
-        """Under LongRoPE, a text that crosses the switch is computed again from its first token."""
+        """Returns the length of the reusable prefix. Crossing LongRoPE's switch invalidates the whole KV cache."""
         offset = self.engine.manifest.position_offset(len(ids))
         if offset != self._position_offset:
             self._cut(0)
@@ -150,7 +155,7 @@ class Decoder(ABC):
         return self.cached_prefix(ids)
 
     def _go_back(self, position: int) -> int:
-        """Cuts the cache to the last place, up to `position`, from which every state can go on, and returns it."""
+        """Rewinds to the latest position, up to `position`, from which every state can resume, and returns it."""
         self._cut(position)
         if not self._can_resume(position):
             tokens, self._cached = self._cached, []
@@ -168,7 +173,7 @@ class Decoder(ABC):
 
     def _run(self, ids: list[int], start: int, keep: int) -> np.ndarray:
         logits = _gather(self._feed(ids, start, len(ids) - keep), keep)
-        # Both searches stop at a NaN. They take half the time of np.isfinite, and no memory.
+        # argmax and argmin both stop at a NaN. They take half the time of np.isfinite, and no memory.
         if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
             self.close()  # the cache may hold NaN
             raise Error(
@@ -300,7 +305,7 @@ def _common_length(known: list[int], ids: list[int]) -> int:
 
 
 def _gather(blocks: Iterator[np.ndarray], rows: int) -> np.ndarray:
-    """Joins blocks of rows as they come, so that a long text's logits are never held twice."""
+    """Concatenates blocks of rows as they arrive, so that a long text's logits are never in memory twice."""
     joined = next(blocks)
     done = len(joined)
     if done < rows:

@@ -1,4 +1,4 @@
-"""Guesses the next tokens from an earlier place where the text read the same. The model checks every guess."""
+"""Prompt-lookup speculative decoding: drafts tokens by copying what followed an earlier match in the text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ PLACES_TRIED = 8
 
 
 class Drafter:
-    """A longer match earns a longer draft, and each miss raises the match that the next draft needs."""
+    """Proposes drafts. A longer match gives a longer draft, and each miss raises the match length required."""
 
     def __init__(self) -> None:
         self._places: dict[tuple[int, ...], list[int]] = {}  # a run of tokens -> the positions that follow it
@@ -16,7 +16,7 @@ class Drafter:
         self._needed = KEY_LENGTH
 
     def propose(self, ids: list[int], limit: int) -> list[int]:
-        """At most `limit` tokens that may follow `ids`, which only grows from call to call."""
+        """Returns at most `limit` tokens that may follow `ids`. Between calls, `ids` may only grow."""
         for position in range(self._indexed, len(ids)):
             self._places.setdefault(tuple(ids[position - KEY_LENGTH : position]), []).append(position)
         self._indexed = max(self._indexed, len(ids))

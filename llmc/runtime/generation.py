@@ -19,13 +19,13 @@ StopReason = Literal["stop", "length", "context"]
 
 @dataclass
 class Stats:
-    """Times leave out the loading of graphs, and whatever the caller does between pieces."""
+    """A reply's token counts and times. Times exclude graph loading and the caller's work between pieces."""
 
     prompt_tokens: int
-    reused_tokens: int = 0  # of the prompt, found in the cache
+    reused_tokens: int = 0  # prompt tokens found in the KV cache
     new_tokens: int = 0  # chosen by the model, a stop token included
     drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those drafted
+    accepted_tokens: int = 0  # drafted tokens that the model confirmed
     prefill_seconds: float = 0.0  # up to the first new token
     decode_seconds: float = 0.0  # from then on
 
@@ -49,7 +49,7 @@ class Request:
 
 
 class Generation(Iterator[Piece]):
-    """A reply as it is written. `stop_reason` is None until it has ended by itself."""
+    """A streamed reply. `stop_reason` is None while it runs, and stays None if it is closed early."""
 
     def __init__(self, decoder: Decoder, request: Request, writer: PieceWriter) -> None:
         self.stats = Stats(len(request.prompt))
@@ -59,7 +59,7 @@ class Generation(Iterator[Piece]):
 
     @property
     def text(self) -> str:
-        """The text of the pieces yielded so far."""
+        """Returns the text of the pieces yielded so far."""
         return "".join(self._texts)
 
     def __next__(self) -> Piece:
@@ -123,7 +123,7 @@ def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats)
 
 
 def _extend(ids: list[int], logits: np.ndarray, draft: list[int], request: Request) -> None:
-    """Appends the model's own choices, for as long as the draft guessed what came before them."""
+    """Appends a token sampled from each row of `logits`, stopping after the first that differs from the draft."""
     for row, guess in zip(logits, [*draft, None], strict=True):
         ids.append(request.sampler(row[: request.vocab_size], ids))
         if ids[-1] != guess:

@@ -66,7 +66,7 @@ _CHECKED_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 HONOURED = frozenset({*SAMPLING_FIELDS, *_CHECKED_FIELDS, "eos_token_id"})
 
-# These change transformers' reply, and not llmc's.
+# These change transformers' reply, but llmc does not apply them, so it warns.
 WARNED_OF = frozenset(
     {
         *("num_beams", "num_beam_groups", "diversity_penalty", "constraints", "force_words_ids"),
@@ -77,24 +77,24 @@ WARNED_OF = frozenset(
 
 HARMLESS = frozenset(
     {
-        # They act only in beam search, which is warned of.
+        # These apply only to beam search, which has its own warning.
         *("early_stopping", "length_penalty"),
-        # They serve an empty prompt, a batch or an encoder.
+        # These apply only to an empty prompt, a batch or an encoder.
         *("bos_token_id", "pad_token_id", "decoder_start_token_id"),
-        # They choose how transformers computes the reply.
+        # These change how transformers computes the reply, not the reply itself.
         *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
         *("compile_config", "disable_compile", "continuous_batching_config", "renormalize_logits"),
         # Speculative decoding keeps the model's own choices.
         *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
         *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
         *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind"),
-        # They choose what it returns beside the reply, or describe the file.
+        # These choose extra outputs, or describe the file.
         *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
         *("transformers_version", "_from_model_config"),
     }
 )
 
-# Values that ask for nothing. Older configs spell out all of transformers' defaults, a `max_length` of 20 among them.
+# Values that have no effect. Older configs spell out all of transformers' defaults, including a `max_length` of 20.
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "diversity_penalty", "penalty_alpha"), 0),
@@ -106,7 +106,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def active_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the fields that ask for something. It refuses a malformed one that llmc would apply."""
+    """Returns the fields whose values have an effect. Raises if one that llmc would apply is malformed."""
     active = {name: value for name, value in config.items() if value not in (None, [], _NEUTRAL.get(name))}
     for name, (is_valid, expected) in _CHECKED_FIELDS.items():
         if name in active and not is_valid(active[name]):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-# Changes a row of logits in place, given every token so far. It keeps no state, so a rejected draft leaves no trace.
+# Changes a row of logits in place, given all tokens so far. It is stateless, so a rejected draft has no effect on it.
 Processor = Callable[[np.ndarray, Sequence[int]], None]
 
 _LARGEST = 1e15  # keeps a score finite, and its square too
@@ -58,7 +58,7 @@ def penalize(logits: np.ndarray, tokens: Iterable[int], penalty: float) -> None:
 
 
 class _SequenceBias:
-    """Adds a bias to the last token of each sequence, where the text so far ends with the others."""
+    """Adds a bias to the last token of each sequence, if the text so far ends with the sequence's other tokens."""
 
     def __init__(self, biases: Iterable[tuple[Sequence[int], float]]) -> None:
         self._after: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
@@ -79,7 +79,7 @@ def _at_lengths(lengths: Sequence[int], change: Callable[[np.ndarray], None]) ->
 
 
 def _ban_ngrams(logits: np.ndarray, history: Sequence[int], source: Sequence[int], size: int) -> None:
-    """Bans each token that would complete a run of `size` tokens that `source` already holds."""
+    """Bans each token that would complete an n-gram of `size` tokens that `source` already contains."""
     if len(source) >= size:
         ngrams = np.lib.stride_tricks.sliding_window_view(np.asarray(source), size)
         _ban(logits, ngrams[(ngrams[:, :-1] == history[len(history) - size + 1 :]).all(axis=1), -1])
@@ -102,7 +102,7 @@ def _favour(logits: np.ndarray, tokens: Iterable[int], factor: float, steps: int
 
 
 def _rows(logits: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
-    """Returns the tokens that have a row. The logits end with the tokenizer, and a config may name later ids."""
+    """Returns the tokens that are within `logits`. A config may name ids beyond the tokenizer's vocabulary."""
     rows = np.fromiter(tokens, np.int64)
     return rows[(rows >= 0) & (rows < len(logits))]
 

@@ -11,7 +11,7 @@ log = logging.getLogger("llmc")
 
 
 def choose_device(engine: Engine, device: str | None) -> str:
-    """Checks that the device is present. None means the CPU, or what the engine has if it has no CPU."""
+    """Returns the device to use, and raises if it is absent. None means the CPU, or else the engine's first device."""
     present = engine.devices()
     if device is None and "cpu" not in present and present:
         device = next(iter(present))
@@ -26,7 +26,7 @@ def choose_device(engine: Engine, device: str | None) -> str:
 
 
 def place_stages(engine: Engine, device: str, offload: int | None = None) -> list[str]:
-    """The device of each stage: `device` for all, or for the first `offload` chunks only."""
+    """Returns each stage's device: `device` for all, or for the first `offload` chunks with the rest on the CPU."""
     stages = engine.target.stages
     if not stages and (device != "cpu" or offload is not None):
         raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Turns a prompt of any kind into checked token ids, and refuses one that is too long before it costs much."""
+"""Turns any kind of prompt into validated token ids, and rejects an overlong one before encoding all of it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from llmc.shapes import Shape
 TokenIds = Sequence[int] | np.ndarray
 Prompt = str | TokenIds | Messages
 
-# A template may leave messages out, so their count proves nothing until it is far beyond any real conversation.
+# A template may omit messages, so their count alone rejects a chat only far beyond any real conversation's length.
 MANY_MESSAGES = 10_000
 
 
@@ -34,7 +34,7 @@ class PromptEncoder:
         self.tokenizer = Tokenizer(folder) if Tokenizer.exists(folder) else None
 
     def encode(self, prompt: Prompt, tools: Tools | None = None, shapes: Sequence[Shape] | None = None) -> list[int]:
-        """Returns the prompt's ids. With `shapes`, it refuses a prompt that none of their caches holds."""
+        """Returns the prompt's ids. With `shapes`, it raises if the prompt exceeds their largest KV cache."""
         if tools is not None and not is_chat(prompt):
             raise InputError("tools go through the chat template. Give the prompt as a list of messages.")
         if isinstance(prompt, str):

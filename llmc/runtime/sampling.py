@@ -47,7 +47,7 @@ class Sampling:
 
     @classmethod
     def resolve(cls, model_defaults: Mapping[str, Any], **chosen: float | None) -> Sampling:
-        """The user's settings over the model's. Naming a filter turns sampling on, as `do_sample` does."""
+        """Returns the model's defaults overridden by the user's. Giving top_k, top_p or min_p turns sampling on."""
         given = {name: value for name, value in chosen.items() if value is not None}
         settings: dict[str, Any] = {"temperature": 1.0}
         if model_defaults.get("do_sample"):
@@ -94,7 +94,7 @@ class Sampler:
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that pass the filters, and their relative probabilities."""
+        """Returns the tokens that pass the filters, and their unnormalized probabilities."""
         settings = self.settings
         if 0 < settings.top_k < len(logits):
             tokens = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
@@ -105,7 +105,7 @@ class Sampler:
         weights = np.exp((logits - logits.max()) / max(float(settings.temperature), 1e-20))
         if settings.top_p < 1:
             total = float(weights.sum(dtype=np.float64))
-            # Tokens under this weight cannot add up to the share that is cut, so they need no sorting.
+            # Tokens below this weight sum to less than the mass that top_p cuts, so they need no sorting.
             likely = np.flatnonzero(weights >= min(1.0, (1 - settings.top_p) * total / len(weights)))
             order = likely[np.argsort(-weights[likely])]
             order = order[: np.searchsorted(np.cumsum(weights[order], dtype=np.float64), settings.top_p * total) + 1]
@@ -133,7 +133,7 @@ def _distribution(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
 
 
 def _typical(weights: np.ndarray, mass: float) -> np.ndarray:
-    """Marks the tokens whose surprise is nearest the entropy, up to this much probability."""
+    """Returns the mask for typical sampling: the tokens whose surprisal is nearest the entropy, up to `mass`."""
     probabilities, surprise, entropy = _distribution(weights)
     distances = np.abs(surprise - entropy)
     order = np.argsort(distances)
@@ -142,5 +142,5 @@ def _typical(weights: np.ndarray, mass: float) -> np.ndarray:
 
 
 def _at_least(weights: np.ndarray, probability: float) -> np.ndarray:
-    """Marks the tokens that are at least this probable, and the likeliest in any case."""
+    """Returns a mask of the tokens that are at least this probable. The likeliest token is always included."""
     return weights >= min(probability * weights.sum(dtype=np.float64), weights.max())

@@ -60,7 +60,7 @@ def open_session(
 
 
 class Session:
-    """A loaded model with a cache of its own."""
+    """A loaded model with its own KV cache."""
 
     def __init__(self, bundle: BundleFolder, target: str, device: str, decoder: Decoder) -> None:
         self.bundle = bundle
@@ -82,11 +82,11 @@ class Session:
 
     @property
     def static(self) -> bool:
-        """Whether the static graphs are what runs."""
+        """Returns whether the session runs the static graphs, rather than the flexible one."""
         return isinstance(self.decoder, StaticDecoder)
 
     def logits(self, token_ids: TokenIds) -> np.ndarray:
-        """float32 [len(token_ids), vocab], from an empty cache."""
+        """Returns the float32 logits [len(token_ids), vocab], computed from an empty KV cache."""
         ids = self._prompts.check_ids(token_ids, self.decoder.shapes)
         return self.decoder.logits(ids, len(ids))
 
@@ -110,7 +110,7 @@ class Session:
 
         stop      strings that end the reply, and are left out of it
         stop_ids  replaces the model's stop tokens; an empty list ignores them
-        draft     guesses runs of tokens from the text so far and checks them in one step; by default when greedy
+        draft     uses prompt-lookup speculative decoding; on by default when decoding is greedy
         tools     JSON schemas of functions, for the chat template
         """
         ids = self.encode(prompt, tools=tools, must_fit=True)
@@ -138,16 +138,16 @@ class Session:
             sampler=Sampler(sampling, seed, bias_processors(self._defaults, ids), bans),
             draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
         )
-        # A chat's reply is a text of its own. Any other continues the prompt.
+        # A chat reply is decoded as a new text. Any other reply is decoded as a continuation of the prompt.
         writer = PieceWriter(self.tokenizer, self._check_stop_strings(stop), after=[] if is_chat(prompt) else ids)
         return Generation(self.decoder, request, writer)
 
     def encode(self, prompt: Prompt, *, tools: Tools | None = None, must_fit: bool = False) -> list[int]:
-        """Returns the token ids that `generate` feeds. `must_fit` refuses a prompt over the KV cache, as it does."""
+        """Returns the token ids that `generate` would feed. With `must_fit`, it raises if they exceed the KV cache."""
         return self._prompts.encode(prompt, tools, self.decoder.shapes if must_fit else None)
 
     def prefill(self, prompt: Prompt) -> None:
-        """Computes a prompt into the cache, so that later prompts which start with it can skip that part."""
+        """Runs a prompt into the KV cache, so that later prompts that start with it can skip that part."""
         self.decoder.prefill(self.encode(prompt, must_fit=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -16,20 +16,20 @@ from llmc.runtime.state.buffers import Buffer, make_buffer
 from llmc.runtime.windows import Window, cost_per_token
 from llmc.shapes import MAX_CACHE, Shape
 
-Values = dict[str, np.ndarray]  # the further named values that pass between stages, a row for each token
+Values = dict[str, np.ndarray]  # named values that pass between stages besides the hidden state, a row per token
 
 _FEWEST_LOADED = 3
 
 
 def most_loaded(shapes: list[Shape]) -> int:
-    """How many of a stage's graphs stay loaded. Each may hold a packed copy of the stage's weights."""
+    """Returns how many of a stage's graphs stay loaded. Each may hold a packed copy of the stage's weights."""
     return min(len(shapes), max(_FEWEST_LOADED, *Counter(shape.cache for shape in shapes).values()))
 
 
 class StageRunner:
-    """Loads a stage's graphs as they are needed. A window at position 0 starts afresh.
+    """Runs one stage, loading its graphs on demand. A window at position 0 resets the state.
 
-    The runners of a whole model are given one mapping of `buffers`, so that layers can share a state.
+    All the runners of a model get the same `buffers` mapping, so that layers can share a state.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class StageRunner:
         self._context = max(graph.cache for item in engine.target.stages for graph in item.graphs) or MAX_CACHE
         self._in_place = engine.target.cache_form == "in_place"
         self._repeats_tokens = all(state.kind == "append" for state in engine.target.static_states)
-        # Of the stages that share a state, the last one stores it, so that all of them read what it held before.
+        # If stages share a state, only the last one stores it, so that they all read its value from before the step.
         later = [] if buffers is None else engine.target.stages[engine.target.stages.index(stage) + 1 :]
         shared = {state.name for other in later for state in other.interface.states}
         outputs = () if self._in_place else stage.interface.outputs
@@ -88,7 +88,8 @@ class StageRunner:
         self._buffers.clear()
 
     def _run_window(self, inputs: Values, window: Window) -> Values:
-        # A ring may have lost what repeated tokens would need, and a recurrent state would count them twice.
+        # Only append states can take a token twice: a ring may have evicted its context, and a recurrent state would
+        # count it twice.
         skip = 0 if self._repeats_tokens else window.skip
         graph, start = self._graph(window.shape), window.start + skip
         graph.prepare_states(start, start + window.shape.tokens if self._in_place else window.end)
@@ -99,7 +100,7 @@ class StageRunner:
         return {name: np.roll(rows, skip, 0) if skip else np.array(rows) for name, rows in self._results(outputs)}
 
     def _run_rows(self, inputs: Values, total: int, start: int) -> Values:
-        """Rows that do not depend on each other can go through graphs of any token count."""
+        """Runs a stateless stage. Its rows are independent, so they are split over the cheapest graphs."""
         parts: dict[str, list[np.ndarray]] = {}
         done = 0
         while done < total:

@@ -10,7 +10,7 @@ import numpy as np
 from llmc.errors import InputError
 from llmc.shapes import MAX_CACHE, Shape
 
-# What any step costs, in tokens' worth of arithmetic: it reads all the weights, however few tokens it takes.
+# The fixed cost of a step, in tokens' worth of arithmetic: it reads all the weights, however few tokens it takes.
 STEP_COST = 8
 # The cache size at which a static step's attention costs about as much as the rest of it.
 _DOUBLING_CACHE = 4096
@@ -33,7 +33,7 @@ class Window:
         return self.start + self.count
 
     def take(self, sequence: Sequence[int] | np.ndarray) -> np.ndarray:
-        """This window's rows of a whole sequence, padded by repeating the last."""
+        """Returns this window's rows of a whole sequence, padded by repeating the last."""
         rows = np.asarray(sequence[self.start : self.end])
         if self.count == self.shape.tokens:
             return rows
@@ -41,7 +41,7 @@ class Window:
 
 
 def plan_windows(shapes: Sequence[Shape], start: int, total: int) -> list[Window]:
-    """The steps that feed positions `start` up to `total`, given a cache that holds the earlier ones."""
+    """Returns the steps that feed positions `start` up to `total`, given a KV cache that holds the earlier ones."""
     check_fits(shapes, total)
     windows = []
     while start < total:
@@ -54,12 +54,12 @@ def plan_windows(shapes: Sequence[Shape], start: int, total: int) -> list[Window
 
 
 def cost_per_token(shape: Shape, wanted: int) -> float:
-    """The cost of each useful token, when a step of this shape is run and `wanted` tokens are waiting."""
+    """Returns the cost per useful token of one step of this shape, when `wanted` tokens remain to be fed."""
     return (STEP_COST + shape.tokens) * (1 + shape.cache / _DOUBLING_CACHE) / min(shape.tokens, wanted)
 
 
 def check_fits(shapes: Sequence[Shape], tokens: int) -> None:
-    """Refuses a prompt that no shape's cache holds."""
+    """Raises if the prompt exceeds the largest KV cache."""
     context = max(shape.cache for shape in shapes)
     if tokens <= context:
         return

@@ -17,7 +17,7 @@ ENTRY_POINT_GROUP = "llmc.engines"
 
 
 def open_engine(bundle: BundleFolder, target_name: str | None = None, threads: int | None = None) -> Engine:
-    """The engine for one of a bundle's targets, by default the first. No graph is loaded yet."""
+    """Returns the engine for one of a bundle's targets, by default the first. It loads no graph yet."""
     entry = bundle.manifest.targets[bundle.target_name(target_name)]
     uncache_tables(bundle.path, entry)
     try:

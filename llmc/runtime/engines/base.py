@@ -1,4 +1,4 @@
-"""What the runtime asks of an engine. The generation loop knows nothing else about a target."""
+"""The interface that an engine implements. The generation loop knows nothing else about a target."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ class LoadedGraph(Protocol):
 
 
 class FlexibleModel(Protocol):
-    """The whole model with a dynamic token count. It owns its state, and only `run` is required of it."""
+    """The whole model with a dynamic token count. It owns its state, and must implement only `run`."""
 
-    states: Mapping[str, Resumable]  # for saving a session, and for going back where a state forgets
+    states: Mapping[str, Resumable]  # for saving a session, and for rewinding ring and recurrent states
     position_offset: int  # set before each step if the manifest has a `position_switch`
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
@@ -53,7 +53,7 @@ class FlexibleModel(Protocol):
 class Engine(ABC):
     """Loads one target's graphs. Each engine module calls its subclass `ENGINE`."""
 
-    checks_drafts = True  # one step of its flexible graph gives the logits of several tokens
+    checks_drafts = True  # whether a step of its flexible graph can return several tokens' logits, to verify a draft
 
     def __init__(self, folder: Path, manifest: Manifest, target: TargetEntry, threads: int | None) -> None:
         self.folder = folder
@@ -63,13 +63,13 @@ class Engine(ABC):
 
     @abstractmethod
     def devices(self) -> dict[str, str]:
-        """The devices present, out of `cpu`, `gpu` and `npu`, each with a description for the user."""
+        """Returns the available devices (`cpu`, `gpu`, `npu`), each with a description for the user."""
 
     @abstractmethod
     def load(self, graph: GraphFile, device: str) -> LoadedGraph: ...
 
     def interface_of(self, graph: GraphFile) -> Interface:
-        """The declared ports and states of the stage that a graph belongs to."""
+        """Returns the declared ports and states of the stage that a graph belongs to."""
         place = graph.file, graph.method
         stages = self.target.stages
         return next(stage.interface for stage in stages if place in ((item.file, item.method) for item in stage.graphs))
@@ -79,7 +79,7 @@ class Engine(ABC):
         raise NotImplementedError(f"{type(self).__name__} runs static graphs only")
 
     def runs_flexible_on(self, device: str) -> bool:
-        """Whether `target.flexible` can run on this device. Elsewhere the static graphs do."""
+        """Returns whether `target.flexible` can run on this device. If not, the static graphs are used."""
         return device == "cpu"
 
     def load_flexible_on(self, device: str) -> FlexibleModel:

@@ -65,7 +65,7 @@ def keep_thread_pool(user: object) -> None:
 
 
 def missing_backends(needed: Sequence[str]) -> str:
-    """Says which of these delegates the installed runtime lacks, if any."""
+    """Returns a message that names the delegates that the installed runtime lacks, or an empty string."""
     missing = sorted(set(needed) - set(bindings._get_registered_backend_names()))
     return f"The ExecuTorch runtime installed here has no backend {', '.join(missing)}." if missing else ""
 
@@ -74,7 +74,7 @@ class _Method:
     def __init__(
         self, module: Any, name: str, inputs: Sequence[str], outputs: Sequence[str], tables: Sequence[HostTable] = ()
     ) -> None:
-        self._tables = tables  # their rows follow the inputs, of which the first is the token ids
+        self._tables = tables  # their rows are passed after the inputs, the first of which is the token ids
         self._module, self._name, self._outputs = module, name, outputs
         described = map(module.method_meta(name).input_tensor_meta, range(len(inputs)))
         self.inputs: Mapping[str, Port] = {
@@ -92,7 +92,7 @@ class _Method:
 
 
 def _choose_threads(wanted: int | None) -> None:
-    """A process has one pool, and loaded methods point into it: replacing it under them would crash."""
+    """Resizes the process's one thread pool, unless loaded methods point into it: they would then crash."""
     with _chatter_dropped():
         present = bindings._threadpool_get_thread_count()
         # The pool's own default counts the machine's cores, even those that this process may not use.
@@ -109,7 +109,7 @@ def _choose_threads(wanted: int | None) -> None:
 
 @contextmanager
 def _chatter_dropped() -> Iterator[None]:
-    """Starting the pool prints what it finds out about the CPU, straight from C++."""
+    """Silences stderr at the descriptor level, because the pool's C++ code prints CPU details when it starts."""
     kept, sink = os.dup(_STANDARD_ERROR), os.open(os.devnull, os.O_WRONLY)
     os.dup2(sink, _STANDARD_ERROR)
     try:

@@ -10,7 +10,7 @@ import numpy as np
 from llmc.runtime.engines.base import FlexibleModel
 from llmc.runtime.engines.executorch import ExecuTorchEngine, bindings, keep_thread_pool, torch
 
-# The attention and cache kernels. Their Python module would import torch's compiler too, which takes seconds.
+# Load the attention and KV cache kernels directly. Their Python module imports torch's compiler, which takes seconds.
 for _library in files("executorch.extension.llm.custom_ops").iterdir():
     if "custom_ops_aot_lib." in _library.name:
         torch.ops.load_library(str(_library))
@@ -24,7 +24,7 @@ class ExecuTorchLlmEngine(ExecuTorchEngine):
         model = _Model(bindings._load_for_executorch(str(self.folder / self.target.flexible)))
         model.run(np.zeros(1, np.int64), 0, 1)  # the first call packs the weights, which is part of loading
         keep_thread_pool(model)
-        return cast(FlexibleModel, model)  # the file keeps its cache to itself, so there are no `states`
+        return cast(FlexibleModel, model)  # the KV cache is internal to the file, so there are no `states`
 
 
 class _Model:
@@ -32,9 +32,9 @@ class _Model:
         self._module = module
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
-        """A call gives the last token's logits only, so earlier ones take a call each.
+        """Returns the last `keep` rows of logits, with one call for each, since a call gives only its last token's.
 
-        The whole step runs last, and leaves the cache as the stock runner's prefill does.
+        The final call runs the whole step, so that the KV cache ends up as after the stock runner's prefill.
         """
         rows, fed = [], 0
         for end in range(len(ids) - keep + 1, len(ids)):

@@ -1,4 +1,4 @@
-"""Feeds the files for MediaTek's runner what that runner feeds them, in ExecuTorch's own runtime."""
+"""Runs the files for MediaTek's runner in ExecuTorch's own runtime, with the inputs that this runner would give."""
 
 from __future__ import annotations
 
@@ -40,8 +40,10 @@ class _Table:
 
 
 class _Chunk:
-    """The session keeps position p in slot p, so that it can go back and be saved. The file gets caches that end at
-    the latest token, with the first step padded on the left and any later one on the right.
+    """Converts between the session's KV cache layout and that of MediaTek's runner.
+
+    The session keeps position p in slot p, so that it can be rewound and saved. The file takes right-aligned caches,
+    with the first step padded on the left and later steps on the right.
     """
 
     def __init__(self, method: LoadedGraph, graph: GraphFile, interface: Interface, windows: Mapping[str, int]) -> None:

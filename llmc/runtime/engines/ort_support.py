@@ -26,7 +26,7 @@ def session_options(threads: int | None) -> Any:
 
 
 def ports(arguments: Iterable[Any], free: int = 0) -> dict[str, Port]:
-    """A session's inputs or outputs, with `free` for each size that the graph leaves open."""
+    """Returns a session's inputs or outputs as ports, with `free` in place of each dynamic dimension."""
 
     def port(argument: Any) -> Port:
         name = argument.type.removeprefix("tensor(").removesuffix(")")
@@ -37,7 +37,7 @@ def ports(arguments: Iterable[Any], free: int = 0) -> dict[str, Port]:
 
 
 def bind_input(binding: Any, name: str, array: np.ndarray) -> None:
-    """By address: the caller keeps the array alive."""
+    """Binds an input by address, so the caller must keep the array alive."""
     binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
 

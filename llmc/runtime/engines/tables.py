@@ -1,4 +1,4 @@
-"""Makes a large look-up table cost only the rows that are read."""
+"""Keeps the memory use of a large look-up table down to the rows that are read."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def uncache_tables(folder: Path, target: TargetEntry, tied: bool = False) -> Non
     """
     for table in target.settings.get("mapped_tables", ()) if hasattr(os, "posix_fadvise") else ():
         if tied or not table["tied"]:
-            # This is only advice, and a missing file is the engine's to report.
+            # This is only a hint to the kernel, and the engine reports a missing file.
             with suppress(OSError), (folder / table["file"]).open("rb") as file:
-                os.fdatasync(file.fileno())  # pages that are not on the disk yet would stay
+                os.fdatasync(file.fileno())  # dirty pages would not be dropped
                 os.posix_fadvise(file.fileno(), table["offset"], table["size"], os.POSIX_FADV_DONTNEED)
 
 
 def row_type(columns: int, bits: int, group_size: int) -> np.dtype:
-    """Returns one row of a table file: floats, or integers in whole groups and then a float16 scale for each group.
+    """Returns the dtype of a table file's row: floats, or integers in whole groups and a float16 scale per group.
 
     A 4-bit integer is stored plus 8, and the even column takes the low half of a byte.
     """

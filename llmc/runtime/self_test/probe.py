@@ -1,4 +1,4 @@
-"""The probe in a target's folder: a few tokens, and what each stage must give for them."""
+"""The probe in a target's folder: a few tokens, and each stage's expected output for them."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ PROBE_TOKENS = 12
 SKETCH_SIZE = 256
 
 _ARRAY_OVERHEAD = 400  # an array's header, and its two entries in the archive
-_LEAST_UPDATE = 0.1  # as in the check that ends an export
+_LEAST_UPDATE = 0.1  # the same floor as in the export's closing check
 
 
 @dataclass(frozen=True)
 class Expected:
     values: np.ndarray  # a row for each token: hidden states, or a sketch of logits
-    limit: float  # of the error
+    limit: float  # the largest error allowed
 
 
 @dataclass(frozen=True)
 class Probe:
     ids: np.ndarray
     position_offset: int
-    stages: dict[str, Expected]  # each stage's input is what the embedding or chunk before it must give
+    stages: dict[str, Expected]  # a stage's input is the expected output of the embedding or chunk before it
     model: Expected  # a sketch of the centred logits
 
     def write(self, path: Path) -> None:
-        """Equal probes give equal bytes."""
+        """Writes the probe as an `.npz` file, deterministically."""
         parts = {"model": self.model, **{f"stage.{name}": item for name, item in self.stages.items()}}
         arrays = {
             "ids": self.ids.astype(np.int32),
@@ -60,7 +60,7 @@ class Probe:
 
 
 def probe_bytes(widths: list[int], heads: int) -> int:
-    """Returns the most that a probe takes, for stages that give hidden states of these widths."""
+    """Returns an upper bound on a probe's file size, for stages whose hidden states have these widths."""
     columns = sum(widths) + (heads + 1) * SKETCH_SIZE
     return 4 * PROBE_TOKENS * columns + (len(widths) + heads + 4) * _ARRAY_OVERHEAD
 
@@ -68,7 +68,7 @@ def probe_bytes(widths: list[int], heads: int) -> int:
 def sketch(logits: np.ndarray, centred: bool = False) -> np.ndarray:
     """Returns a count sketch of each row: sums of columns with fixed pseudo-random signs.
 
-    It keeps the size of a row, and of a difference between rows, so every logit is checked at a fraction of the bytes.
+    It roughly preserves norms and distances, so every logit is checked with a fraction of the bytes.
     """
     columns = logits.shape[1]
     mixed = np.arange(1, columns + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
@@ -79,7 +79,7 @@ def sketch(logits: np.ndarray, centred: bool = False) -> np.ndarray:
 
 
 def token_errors(expected: np.ndarray, actual: np.ndarray, given: np.ndarray | None = None) -> np.ndarray:
-    """Returns each token's error, relative to its size, or to what a chunk changes in the hidden state `given`."""
+    """Returns each token's error relative to its norm or, with a chunk's input `given`, to the chunk's update."""
     expected = expected.astype(np.float64)
     scale = np.linalg.norm(expected, axis=1)
     if given is not None and given.shape == expected.shape:

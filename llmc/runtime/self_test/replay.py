@@ -23,7 +23,7 @@ _DEVICE_LIMIT = 0.03
 
 @dataclass
 class Outcome:
-    """The result of one graph. It is right if `problem` is empty."""
+    """The result of one graph, which passed if `problem` is empty."""
 
     stage: str
     layers: list[int]
@@ -36,7 +36,7 @@ class Outcome:
     problem: str = ""
 
     def judge(self, errors: np.ndarray, first_step: int, cached: bool) -> None:
-        """The first step and the later ones are judged apart, which tells a wrong KV cache from wrong arithmetic."""
+        """Sets `error` and `problem`. The first step is judged separately, to tell KV cache faults from others."""
         parts = [part for part in np.split(errors, [first_step]) if part.size]
         first, *later = found = [math.sqrt(np.mean(part**2)) for part in parts]
         self.error = float(np.max(found))
@@ -58,7 +58,7 @@ def static_outcome(stage: StageEntry, graph: GraphFile, device: str, probe: Prob
 def replay_static(
     engine: Engine, stage: StageEntry, graph: GraphFile, device: str, probe: Probe, x: np.ndarray
 ) -> Outcome:
-    """`x` is the recorded input, so a stage is never blamed for an earlier one's fault."""
+    """Runs one static graph on `x`, its recorded input, so that an earlier stage's error cannot affect the outcome."""
     outcome, windows = static_outcome(stage, graph, device, probe), _windows(graph, len(x))
     runner = StageRunner(engine, replace(stage, graphs=[graph]), device)
     runner.position_offset = probe.position_offset

@@ -58,7 +58,7 @@ def self_test(
 
 
 def check_passed(result: dict[str, Any]) -> None:
-    """Raises an error that names each stage that failed, with its first fault."""
+    """Raises if the self-test failed, naming each failed stage and its first problem."""
     if result["passed"]:
         return
     lines = []
@@ -83,7 +83,7 @@ def _damaged_files(bundle: BundleFolder, target: str, probe_file: str) -> list[s
         except InputError as error:
             if name == probe_file:
                 raise
-            log.warning("%s", error)  # now, in case the engine crashes on the file
+            log.warning("%s", error)  # warn at once, in case the engine crashes on the file
             damaged.append(name)
     return damaged
 
@@ -91,7 +91,10 @@ def _damaged_files(bundle: BundleFolder, target: str, probe_file: str) -> list[s
 def _outcomes(
     engine: Engine, probe: Probe, device: str, devices: Sequence[str], damaged: Collection[str]
 ) -> Iterator[Outcome]:
-    """A damaged file that stages share, such as one weights file, is loaded: the results show which stage it spoils."""
+    """Yields each graph's outcome, skipping a stage whose own file is damaged.
+
+    A damaged file that stages share, such as the weights, is still loaded, to show which stages it affects.
+    """
     x = probe.ids
     for stage, place in zip(engine.target.stages, devices, strict=True):
         own = next((name for name in damaged if _belongs_to(stage, name)), None)
@@ -114,7 +117,7 @@ def _belongs_to(stage: StageEntry, file: str) -> bool:
 
 
 def _speeds(engine: Engine, outcomes: Sequence[Outcome]) -> dict[str, float]:
-    """Returns tokens a second for each shape: a full step of the embedding and each chunk, and the head's shortest."""
+    """Returns each shape's tokens per second, from a step of the embedding and each chunk, and the head's fastest."""
     seconds = {(item.stage, item.shape): item.step_seconds or 0.0 for item in outcomes}
     speeds = {}
     for shape in engine.manifest.static_shapes if engine.target.stages else ():

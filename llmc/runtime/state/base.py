@@ -1,4 +1,4 @@
-"""What a decoder asks of any state, whether llmc or the engine holds it."""
+"""The interface that a decoder needs from any state, whether llmc or the engine holds it."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ import numpy as np
 
 
 class Resumable(ABC):
-    """A state that can be copied out and put back. `position` is the number of tokens that it stands for."""
+    """A state that can be saved and restored. `position` is the number of tokens that it covers."""
 
-    keeps_history: bool = True  # every earlier position can be resumed, so going back needs no snapshot
+    keeps_history: bool = True  # every earlier position can be resumed, so rewinding needs no snapshot
 
     def can_resume(self, position: int) -> bool:
-        """Whether a step from this earlier position would find all that it needs."""
+        """Returns whether the state still holds everything that a step from this earlier position needs."""
         return True
 
     @abstractmethod
     def snapshot(self, position: int) -> np.ndarray:
-        """A copy of what a step from `position` needs."""
+        """Returns a copy of what a step from `position` needs."""
 
     @abstractmethod
     def restore(self, position: int, snapshot: np.ndarray) -> None:
-        """Puts a snapshot back. Raises ValueError if it does not fit."""
+        """Restores a snapshot. Raises ValueError if its shape or dtype is wrong."""
 
 
 def check_snapshot(snapshot: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> None:

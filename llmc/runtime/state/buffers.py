@@ -22,7 +22,7 @@ class Buffer(Resumable):
 
     @abstractmethod
     def array(self, port: Port) -> np.ndarray:
-        """The array to bind to a graph's input. It stays valid for as long as this object lives."""
+        """Returns the array to bind to a graph's input. It stays valid for as long as this object lives."""
 
     @abstractmethod
     def prepare(self, array: np.ndarray, start: int, end: int) -> None:
@@ -30,7 +30,7 @@ class Buffer(Resumable):
 
     @abstractmethod
     def store(self, output: np.ndarray, start: int, end: int) -> None:
-        """Takes what a step returned for the positions from `start` up to `end`."""
+        """Stores a step's output for the positions from `start` up to `end`."""
 
 
 class AppendBuffer(Buffer):
@@ -43,7 +43,7 @@ class AppendBuffer(Buffer):
         super().__init__(declared, context)
         self._memory = np.empty(0)
         self._arrays: dict[tuple[int, ...], np.ndarray] = {}
-        self._live = np.empty((1, 0, 0, 0))  # the array that holds the text
+        self._live = np.empty((1, 0, 0, 0))  # the array that holds the current keys or values
         self._first = self._end = 0  # it holds these positions, and every other slot is zero
 
     def array(self, port: Port) -> np.ndarray:
@@ -96,16 +96,16 @@ class AppendBuffer(Buffer):
         return position
 
     def distances(self, start: int, tokens: int) -> np.ndarray:
-        """[tokens, slots + tokens]: how far back each slot, and then each of the step's tokens, lies from each token.
+        """Returns the distance from each token back to each slot and each token of the step: [tokens, slots + tokens].
 
-        An empty slot, like a later token, has a negative distance.
+        Empty slots and later tokens have negative distances.
         """
         held = self._positions(start)
         own = np.arange(start, start + tokens, dtype=np.int32)
         return own[:, None] - np.concatenate([np.where((held >= 0) & (held < start), held, start + tokens), own])
 
     def fill_mask(self, mask: np.ndarray, start: int) -> None:
-        """Writes 1 where a token of the step may look, and 0 elsewhere."""
+        """Fills the attention mask with 1 where a token may attend, and 0 elsewhere."""
         tokens, window = len(mask), self.declared.window
         if window and start + tokens > window:
             distances = self.distances(start, tokens)
@@ -114,11 +114,11 @@ class AppendBuffer(Buffer):
             mask[:, :start], mask[:, start:-tokens], mask[:, -tokens:] = 1, 0, np.tri(tokens, dtype=bool)
 
     def _positions(self, start: int) -> np.ndarray:
-        """The position that each slot holds before a step from `start`, if it holds one."""
+        """Returns each slot's position before a step from `start`. Empty slots fall outside [0, start)."""
         return np.arange(self._live.shape[2], dtype=np.int32)
 
     def _places(self, start: int, end: int) -> Iterator[tuple[slice, slice]]:
-        """Runs of slots for these positions, each with its rows counted from `start`."""
+        """Yields the contiguous slot ranges of these positions, each with its row range counted from `start`."""
         yield slice(self.slot(start), self.slot(start) + end - start), slice(0, end - start)
 
     def _write(self, output: np.ndarray, start: int, end: int) -> None:
@@ -169,13 +169,13 @@ class RingBuffer(AppendBuffer):
             position += count
 
     def _make_room(self, start: int, end: int) -> None:
-        """The oldest positions stay until `store`, because every layer that shares the ring still reads them."""
+        """Evicts nothing before `store`, because the layers that share the ring still read the oldest positions."""
 
 
 class ShiftingBuffer(AppendBuffer):
-    """The KV cache of a sliding window, for kernels that write in place and need their positions in order.
+    """The KV cache of a sliding window, for kernels that write in place and need the positions in order.
 
-    When a step would pass its end, the rows that are still needed move to its start.
+    When a step would overflow the buffer, the rows that are still needed move to its start.
     """
 
     keeps_history = False
@@ -193,7 +193,7 @@ class ShiftingBuffer(AppendBuffer):
 
 
 class RecurrentBuffer(Buffer):
-    """A state that each step replaces. It goes back only through a snapshot, or to the start."""
+    """A state that each step replaces. It can be rewound only to a snapshot or to the start."""
 
     keeps_history = False
 
@@ -228,7 +228,7 @@ class RecurrentBuffer(Buffer):
 
 
 def make_buffer(declared: State, context: int, in_place: bool) -> Buffer:
-    """The class that holds this kind of state. `in_place` says that graphs write it themselves."""
+    """Returns a new buffer for this kind of state. `in_place` means that graphs write the state themselves."""
     kinds: dict[str, type[Buffer]] = {
         "append": AppendBuffer,
         "ring": ShiftingBuffer if in_place else RingBuffer,

@@ -1,4 +1,4 @@
-"""Snapshots along the cached text, from which states that forget can go back."""
+"""Snapshots at a few positions of the cached text, for rewinding ring and recurrent states."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Checkpoints:
         self.by_position: dict[int, Snapshots] = {}  # in rising order
 
     def take(self, position: int, states: Mapping[str, Resumable]) -> None:
-        """Copies the states that do not keep their history. The checkpoint that saves the least work makes way."""
+        """Snapshots the states that keep no history. When full, it evicts the checkpoint that saves the least work."""
         forgetful = {name: state for name, state in states.items() if not state.keeps_history}
         if not forgetful or position in self.by_position:
             return
@@ -31,7 +31,7 @@ class Checkpoints:
         self.by_position = {kept: snapshots for kept, snapshots in self.by_position.items() if kept <= position}
 
     def restore_last(self, states: Mapping[str, Resumable]) -> int:
-        """Puts the latest checkpoint back and returns its position, or 0 if there is none."""
+        """Restores the latest checkpoint and returns its position, or 0 if there is none."""
         position = max(self.by_position, default=0)
         for name, snapshot in self.by_position.get(position, {}).items():
             states[name].restore(position, snapshot)

@@ -21,7 +21,7 @@ _LARGEST_HEADER = 2**25
 
 @dataclass(frozen=True)
 class Origin:
-    """What the numbers in a state depend on."""
+    """Identifies what computed a saved state. A session can restore only a state with its own origin."""
 
     model: str
     target: str
@@ -33,11 +33,11 @@ class Origin:
 class Header:
     origin: Origin
     tokens: list[int]
-    checkpoints: list[int]  # earlier positions at which the states that forget are stored too
+    checkpoints: list[int]  # earlier positions at which ring and recurrent states are also stored
 
 
 def write_session(path: Path, header: Header, snapshots: Iterable[tuple[int, str, np.ndarray]]) -> None:
-    """Writes one (position, state, snapshot) at a time. The file appears whole or not at all."""
+    """Writes the session file atomically, one (position, state, snapshot) at a time."""
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
         with zipfile.ZipFile(draft, "x") as archive:
@@ -79,7 +79,7 @@ class SavedSession:
 
 @contextmanager
 def open_session_file(path: Path, origin: Origin) -> Iterator[SavedSession]:
-    """Refuses a file from another bundle. A fault found while it is open is reported as damage to it."""
+    """Opens a saved session, rejecting one of another origin. Errors in the `with` block are reported as damage."""
     remedy = "Name another file, or delete this one to compute it again."
     try:
         with zipfile.ZipFile(path) as archive:

@@ -1,4 +1,4 @@
-"""A model's chat template. It is a stranger's code, so it runs in a sandbox, with limits on time and memory."""
+"""A model's chat template. It is untrusted code, so it runs in a sandbox with time and memory limits."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Tools = Sequence[Mapping[str, Any]]
 
 
 class TemplateLimitError(InputError):
-    """A template passed its limit on time, memory or length."""
+    """A template exceeded its time, memory or length limit."""
 
 
 class ChatTemplate:

@@ -1,7 +1,7 @@
-"""Finds the form of each message's content that a chat template can show: a string, a list of parts, or JSON data.
+"""Finds the form in which a chat template renders each message's content: a string, a list of parts, or JSON data.
 
-Given the wrong form, real templates raise, print Python's spelling of a list, or leave the turn empty. Their source
-does not tell which, so the chat is rendered with a unique number in place of each text, to see which come through.
+Given the wrong form, real templates raise, print a list's repr, or leave the turn empty. Their source does not show
+which form they expect, so the chat is rendered with a unique number in place of each text, to see which ones appear.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ _CHOICES = {
 }
 _FIRST_MARK = 7_304_918_260_000_000
 _MARK = re.compile(r"730491826\d{7}")
-_UNREAD_FIELD = "llmc_unread_field"  # shows only where a template prints a whole part in place of its text
+_UNREAD_FIELD = "llmc_unread_field"  # appears only if a template prints a whole part instead of its text
 
 
 def fit_contents(messages: list[Message], render: Render) -> tuple[list[Message], set[str]]:
-    """Returns the messages in the forms that show most of them, and the roles that the template shows in no form."""
+    """Returns the messages in the forms that render the most content, and the roles that no form renders."""
     trial = _Trial(messages, render)
     forms = {group: group[1] for group in trial.sizes}
     shown = trial.shown(forms)
@@ -45,7 +45,7 @@ def fit_contents(messages: list[Message], render: Render) -> tuple[list[Message]
 def _search(
     trial: _Trial, given: dict[Group, str], shown: Counter[Group] | None
 ) -> tuple[dict[Group, str], Counter[Group] | None]:
-    """Starts from forms on which the template does not raise, and then settles one group at a time."""
+    """Returns the best forms and their counts. From forms that render at all, it optimizes one group at a time."""
     forms = given
     for start in ("string", "parts"):
         if shown is None:

@@ -12,7 +12,7 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Its results, joined, equal the decoding of all the tokens at once.
+    """Decodes tokens incrementally. Its results, joined, equal the decoding of all the tokens at once.
 
     `after` holds the tokens that the reply continues. SentencePiece decoders drop the space before a text's first word,
     and a continuation must keep it.
@@ -43,7 +43,7 @@ class Detokenizer:
         return text[written:]
 
     def _stand_in(self, prompt: Sequence[int]) -> list[int]:
-        """Returns one token to stand for the prompt: its last that is whole text, which no later byte can change."""
+        """Returns one token as decoding context for the reply: the prompt's last that decodes to whole characters."""
         if all(self._tokenizer.spelling(token) is None for token in prompt):
             return []
         for token in reversed([*self._tokenizer.encode("a", special_tokens=False), *prompt]):

@@ -1,4 +1,4 @@
-"""Checks chat messages, and copies them into JSON's types, so that no template reaches the caller's objects."""
+"""Validates chat messages and copies them into JSON types, so that no template can reach the caller's objects."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def plain_messages(messages: Messages) -> list[dict[str, Any]]:
 
 
 def plain_data(value: Any) -> Any:
-    """Returns a copy of something else that a template is given, such as the tools."""
+    """Returns a copy, in JSON types, of another template input, such as the tools."""
     return _Copier().copy(value)
 
 
@@ -56,7 +56,7 @@ def _checked(given: Any, number: int) -> dict[str, Any]:
     if kind := _media_key(attached):
         raise _not_text(number, f"has {kind} attached")
     if message["role"] in TOOL_ROLES and content is not None:
-        # A tool's result is any JSON, so only what is plainly a media part is taken for one.
+        # A tool's result may be any JSON, so a part counts as media only if it has nothing but media fields.
         for part in parts:
             kind = _media_type(part)
             if kind and all(key in _MEDIA_FIELDS or _MEDIA.fullmatch(str(key)) for key in part):

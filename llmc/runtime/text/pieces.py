@@ -1,4 +1,4 @@
-"""Turns new tokens into pieces of text, holding back what may yet become a stop string or a whole character."""
+"""Turns new tokens into pieces of text, holding back an incomplete character or a possible start of a stop string."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Piece:
 
 
 class PieceWriter:
-    """A stop string is sought in the reply's text, and in that text with the special tokens spelled out."""
+    """Emits a reply's pieces up to a stop string, which it looks for both with and without the special tokens."""
 
     def __init__(self, tokenizer: Tokenizer | None, stop_strings: Sequence[str], after: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
@@ -28,7 +28,7 @@ class PieceWriter:
         self.stopped = False
 
     def push(self, token_id: int) -> list[Piece]:
-        """Returns the pieces that are settled, now that this token is known."""
+        """Adds a token, and returns the pieces that can no longer change."""
         if self._tokenizer is None or self._detokenizer is None:
             return [Piece(token_id, "")]
         if self._stop_strings and self._tokenizer.spelling(token_id) is None:
@@ -38,7 +38,7 @@ class PieceWriter:
             self._held.append((Piece(token_id, self._detokenizer.push(token_id)), ""))
         if self._cut_at_stop():
             return self._release(len(self._held))
-        # The last piece stays while a character is open, to carry the remains if the reply ends here.
+        # While a character is incomplete, hold the last piece, so that `finish` can add the leftover bytes to it.
         ready = len(self._held) - bool(self._detokenizer.waiting)
         return self._release(min(ready, *map(self._before_open_match, self._views())))
 
@@ -58,7 +58,7 @@ class PieceWriter:
         return [piece.text for piece, _ in self._held], [piece.text + spelled for piece, spelled in self._held]
 
     def _before_open_match(self, texts: list[str]) -> int:
-        """Returns how many pieces lie wholly before any end of the text that begins a stop string."""
+        """Returns how many pieces come entirely before a suffix of the text that could begin a stop string."""
         text = "".join(texts)
         for start in range(len(text) if self._stop_strings else 0):
             if any(stop.startswith(text[start:]) for stop in self._stop_strings):

@@ -84,7 +84,7 @@ def _compile(source: str) -> Template:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys, unlike the text that models are trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -115,7 +115,7 @@ def _reply(outcome: str, text: str) -> None:
 
 
 def _serve(memory: int) -> None:
-    # Written ahead, because no memory may be left to build it.
+    # Build the out-of-memory reply in advance, since there may be no memory for it later.
     cause = f"it needed more than {memory >> 20} MiB of memory"
     out_of_memory = f"overstepped {len(cause)}\n{cause}".encode()
     limit_memory(memory)
@@ -123,7 +123,7 @@ def _serve(memory: int) -> None:
     try:
         while True:
             seconds, source, variables = pickle.load(sys.stdin.buffer)
-            # This watchdog needs no interpreter lock, so it also ends one long call into C, and an orphaned process.
+            # This watchdog runs without the GIL, so it also ends a long call into C, and works in an orphaned process.
             faulthandler.dump_traceback_later(seconds, exit=True)
             _reply(*answer(source, variables))
             faulthandler.cancel_dump_traceback_later()

@@ -26,7 +26,7 @@ MAX_MEMORY = 512 * 2**20
 
 
 class SandboxProcess:
-    """Starts at its first use, starts again after a template has ended it, and ends when it is dropped."""
+    """The sandbox's process. It starts on first use, restarts if a template kills it, and ends when collected."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -72,7 +72,7 @@ class SandboxProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "MALLOC_ARENA_MAX": "1"},
-                start_new_session=True,  # Ctrl-C is for the caller
+                start_new_session=True,  # Ctrl-C must reach only the caller
             )
         except OSError as error:
             raise Error(f"Cannot start {sys.executable} to render the chat template: {error.strerror}.") from error
@@ -86,7 +86,7 @@ class SandboxProcess:
     def _exchange(self, request: tuple[float, str, dict[str, Any]]) -> tuple[str, str]:
         """Returns the outcome and its text, both empty if the process ended first. No answer is ever unpickled."""
         assert self._process and self._process.stdin and self._process.stdout
-        with suppress(OSError):  # it has ended, and what it wrote last says why
+        with suppress(OSError):  # the process has exited, and its last output says why
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
         outcome, _, size = self._process.stdout.readline().partition(b" ")

@@ -21,7 +21,7 @@ NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 GENERATION_CONFIG_NAME = "generation_config.json"
 DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 
-# Cutting a text changes only the tokens near the cut. So its start proves it too long, given this margin.
+# Truncating a text changes only the tokens near the cut, so a prefix that is over by this margin proves it too long.
 _CUT_MARGIN = 1024
 _LOOKAHEAD = 256  # characters, enough for any added token
 _WHITESPACE = re.compile(r"\s*")
@@ -59,12 +59,12 @@ class Tokenizer:
 
     @property
     def eos_id(self) -> int | None:
-        """The id of the tokenizer's own `eos_token`."""
+        """Returns the id of the tokenizer's own `eos_token`."""
         token = self.special_tokens.get("eos_token")
         return self._backend.token_to_id(token) if token else None
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        """`special_tokens` adds what the model expects around raw text, such as a start token."""
+        """Returns the text's token ids. `special_tokens` adds those that the model expects around it, such as BOS."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -72,14 +72,14 @@ class Tokenizer:
         return self._backend.encode(text, add_special_tokens=special_tokens).ids
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the start of `text` already has more tokens than this. It encodes no more than it needs to tell.
+        """Returns whether a prefix of `text` already has more than `tokens` tokens, encoding as little as possible.
 
-        No ratio of characters to tokens would do, since one token may swallow any amount of whitespace.
+        A characters-per-token ratio cannot decide this, since one token may absorb any amount of whitespace.
         """
         enough = tokens + _CUT_MARGIN
         cut = max(2 * enough, 2**14)
         while cut + _LOOKAHEAD < len(text):
-            # What follows a run of whitespace may swallow it, so a run at the cut is shortened and its end is kept.
+            # A token may absorb the whitespace before it, so skip a run at the cut and keep the text after it.
             run = _WHITESPACE.match(text, cut)
             end = run.end() if run else cut
             if len(self.encode(text[:cut] + text[end : end + _LOOKAHEAD], special_tokens=False)) > enough:
@@ -88,7 +88,7 @@ class Tokenizer:
         return False
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Raw text with one start token, even where the text spells it out already."""
+        """Encodes raw text, without doubling the BOS token if the text already starts with it."""
         ids = self.encode(text)
         start = self.special_tokens.get("bos_token")
         if start and text.startswith(start) and ids[:2] == [self._backend.token_to_id(start)] * 2:
@@ -106,7 +106,10 @@ class Tokenizer:
         tools: Tools | None = None,
         template: str | None = None,
     ) -> str:
-        """`template` names one of several. As in transformers, it is `tool_use` by default when there are tools."""
+        """Returns the text of a conversation.
+
+        `template` picks a named template. As in transformers, the default is `tool_use` when there are tools.
+        """
         if template is None:
             template = TOOL_TEMPLATE if tools is not None and TOOL_TEMPLATE in self._sources else DEFAULT_TEMPLATE
         return self._template(template).render(messages, generation_prompt, tools)
@@ -124,7 +127,7 @@ class Tokenizer:
         return self.encode(text, special_tokens=False)
 
     def spelling(self, token_id: int) -> str | None:
-        """A token as the vocabulary spells it, or None for one that decoding leaves out."""
+        """Returns a token's string in the vocabulary, or None for a special or unknown token, which decoding skips."""
         return None if token_id in self._special_ids else self._backend.id_to_token(token_id)
 
     def _template(self, name: str) -> ChatTemplate:
