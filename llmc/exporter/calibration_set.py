@@ -50,7 +50,7 @@ def calibration_sequences(
     if not sample.is_whole_text and tokens < _TOO_FEW_TOKENS:
         log.warning("--calibration-tokens is only %d. For the best accuracy use about %d.", tokens, DEFAULT_TOKENS)
     elif sample.is_whole_text and count < _TOO_FEW_TOKENS:
-        # So little text would fit the weights to itself, and leave the ranges of activations unseen.
+        # So little text would overfit the weights and miss activation ranges, so pad it from the shipped set.
         missing = min(tokens, 2 * _TOO_FEW_TOKENS) - count
         extra = missing >= 2 and options.calibration != _SHIPPED_SET
         added = (

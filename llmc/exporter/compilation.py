@@ -1,4 +1,4 @@
-"""From the traced program to each target's stages. Planning and the real export both take this path."""
+"""Compiles the traced program into each target's stages. The plan and the real export share this code."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Lowered:
 class Compilation:
     traced: Program
     float_program: Program  # just before quantization
-    unquantized: Program  # what `quantize` is given, in which a user's pass may have quantized some matrices
+    unquantized: Program  # the input of `quantize`; a user's pass may already have quantized some matrices
     quantized: Program
     lowered: list[Lowered]
 
@@ -54,7 +54,7 @@ def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
 
 
 def custom_passes(options: ExportOptions, targets: Sequence[Target]) -> CustomPasses:
-    """Return the user's passes. A target's quantizer that does not replace `quantize` runs, and is checked, as one."""
+    """Returns the user's passes, plus any target's quantizer that runs before `quantize` instead of replacing it."""
     own = _target_quantizer(options)
     added = [] if own is None or isinstance(own, Quantize) else [PassSpec(own, before="quantize")]
     return CustomPasses([*options.passes, *added], targets)

@@ -3,9 +3,9 @@
     WORK.lock        held for as long as the export lives
     WORK/new/        the draft
     WORK/old/        the files of the bundle that it replaces
-    WORK/moves.json  present only while files are moved one by one: how to undo that
+    WORK/moves.json  the undo log, present only while files are moved one by one
 
-WORK is beside the output, or inside it where that is a mount point or its parent cannot be written.
+WORK is beside the output, or inside it if the output is a mount point or its parent is not writable.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def output_disk(output: Path) -> WrittenFolder:
 
 @contextmanager
 def draft_bundle(output: Path, force: bool) -> Iterator[Path]:
-    """Give a folder to fill. Unless the block raises, its files then replace those of the bundle in `output`."""
+    """Yields a folder to fill. Unless the block raises, its files then replace those of the bundle in `output`."""
     disk, output = output_disk(output), real_path(output)
     with naming_full_disk(disk):
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def draft_bundle(output: Path, force: bool) -> Iterator[Path]:
 
 
 def sweep_drafts(output: Path) -> None:
-    """Remove the drafts of killed exports, and undo what one had half published. A live export holds its lock."""
+    """Removes the drafts of killed exports, and rolls back a half-published one. Live exports hold their locks."""
     output, name = real_path(output), f"{WORK_PREFIX}{'[0-9a-f]' * 12}.lock"
     with suppress(OSError):
         for lock in [*output.parent.glob(f".{glob.escape(output.name)}{name}"), *output.glob(name)]:
@@ -80,7 +80,7 @@ def _work_folder(output: Path) -> Path:
     beside, inside = output.with_name(f".{output.name}{name}"), output / name
     if not output.exists():
         return beside
-    # Only a trial shows that files can be renamed across: a bind mount looks like any other folder.
+    # Try a rename to see whether both are on one mount: a bind mount looks like any other folder.
     inside.mkdir()
     try:
         inside.rename(beside).rmdir()
@@ -113,13 +113,13 @@ def _publish(work: Path, output: Path, force: bool) -> None:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
+    """Swaps two folders atomically. Returns False if the system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return rename is not None and rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0
 
 
 def _move_one_by_one(work: Path, output: Path, old: list[str], new: list[str]) -> None:
-    """The old manifest leaves first and the new one comes last, so a mixture of the two bundles never opens."""
+    """Replaces the bundle file by file. The manifest goes out first and in last, so a mixed bundle never opens."""
     (work / _MOVES).write_text(json.dumps({_OLD: old, _NEW: new}))
     for name in sorted(old, key=lambda name: name != MANIFEST_NAME):
         _move(name, output, work / _OLD)
@@ -146,7 +146,7 @@ def _undo_moves(work: Path, output: Path) -> None:
 
 
 def _move(name: str, source: Path, destination: Path) -> None:
-    """Move a file from one folder to another, and remove the subfolders that this leaves empty."""
+    """Moves a file from one folder to another, and removes the subfolders that this leaves empty."""
     (destination / name).parent.mkdir(parents=True, exist_ok=True)
     (source / name).rename(destination / name)
     _remove_empty_parents(name, source)

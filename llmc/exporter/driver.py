@@ -40,7 +40,7 @@ log = logging.getLogger("llmc")
 
 
 class Export:
-    """Use it in a `with` block, and call `plan`, `run`, or one and then the other."""
+    """One export. Use it in a `with` block, and call `plan`, `run`, or both in that order."""
 
     def __init__(self, options: ExportOptions, progress: Progress | None = None) -> None:
         self.options = with_context_shapes(options)
@@ -88,7 +88,7 @@ class Export:
 
     @contextmanager
     def _naming_causes(self, *written: WrittenFolder) -> Iterator[None]:
-        """Raise the error for a changed input or a full disk, in place of whichever failure it led to."""
+        """Reports a changed input or a full disk as such, instead of the failure that it caused."""
         temporary = WrittenFolder(Path(tempfile.gettempdir()), "TMPDIR")
         with (
             self.cache.inputs.checked(),
@@ -131,7 +131,7 @@ class Export:
                 name, item.build.jobs, folder / name, options, plan.memory.workers, self.cache, self.monitor, disk
             )
             finished.append(replace(item, build=item.target.complete(item.program, item.build, folder)))
-            disk.check_room(folder)  # some vendors' writers cut a file short and report nothing
+            disk.check_room(folder)  # some vendors' writers silently truncate a file on a full disk
             release_memory()
         compiled = replace(compiled, lowered=finished)
         with self.monitor.task("Hashing"):

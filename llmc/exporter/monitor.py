@@ -54,7 +54,7 @@ class Monitor(Progress):
 
     @property
     def samples(self) -> list[tuple[float, int]]:
-        """(seconds, the most bytes since the sample before)"""
+        """Returns the memory curve: each interval's start in seconds, and its peak bytes."""
         return [(round(seconds, 2), size) for seconds, size in self._samples]
 
     @contextmanager
@@ -90,7 +90,10 @@ class Monitor(Progress):
                 return
 
     def _sample(self, children: int = 0) -> None:
-        """Sampling misses a peak inside native code that holds the interpreter's lock. The kernel's record does not."""
+        """Records the memory in use, or the kernel's high-water mark if that rose.
+
+        Sampling alone would miss a peak inside native code that holds the GIL.
+        """
         with self._sampling:
             before, self._high_water = self._high_water, peak_memory() or 0
             missed = self._high_water if self._high_water > before else 0

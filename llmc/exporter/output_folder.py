@@ -17,7 +17,7 @@ _MADE_BY_THE_SYSTEM = ("lost+found", ".DS_Store")
 
 
 def check_output(output: Path, force: bool, own_folders: Iterable[Path] = ()) -> None:
-    """Refuse a folder that cannot take a bundle. `own_folders`, such as the cache, may be inside an empty one."""
+    """Raises if `output` cannot take a bundle. A folder with only `own_folders`, such as the cache, counts as empty."""
     place = real_path(output)
     if not os.path.lexists(place):
         parent = existing_ancestor(output)
@@ -40,7 +40,7 @@ def check_force(output: Path, force: bool) -> None:
 
 
 def check_nothing_is_lost(output: Path, new_files: Iterable[str], inputs: Iterable[Path] = ()) -> None:
-    """Refuse to put `new_files` where one would overwrite a user's file, or where the old bundle holds an input."""
+    """Raises if `new_files` would overwrite a user's file, or if an input is part of the bundle being replaced."""
     place, old = real_path(output), bundle_files(output)
     for path in inputs:
         for real in (real_path(path), real_path(path.parent) / path.name):
@@ -61,7 +61,7 @@ def check_nothing_is_lost(output: Path, new_files: Iterable[str], inputs: Iterab
 
 
 def bundle_files(folder: Path) -> set[str]:
-    """Return the files in `folder` that belong to its bundle. Nothing behind a link does."""
+    """Returns the files in `folder` that belong to its bundle. Files inside a symlinked folder never do."""
     if not is_bundle(folder):
         return set()
     listed = read_json_object(folder / MANIFEST_NAME)["files"]
@@ -70,7 +70,7 @@ def bundle_files(folder: Path) -> set[str]:
 
 
 def other_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Return what `folder` holds besides the files `names`. A folder with none of those stands as `NAME/`."""
+    """Returns what `folder` holds besides the files `names`. A subfolder with none of them is listed as `NAME/`."""
     return [name for name in _contents(folder, names) if name not in names]
 
 
@@ -83,7 +83,7 @@ def existing_ancestor(path: Path) -> Path:
 
 
 def _contents(root: Path, names: Collection[str]) -> Iterator[str]:
-    """Yield what is in `root`, entering only the real folders that lead to one of `names`."""
+    """Yields the entries of `root`, descending only into folders, not symlinks, that lead to one of `names`."""
     entered = {parent for name in names for parent in _folders_above(name)}
     folders = [root]
     for folder in folders:
@@ -98,12 +98,12 @@ def _contents(root: Path, names: Collection[str]) -> Iterator[str]:
 
 
 def _folders_above(name: str) -> list[str]:
-    """Return `a` and `a/b` for `a/b/c`."""
+    """Returns `a` and `a/b` for `a/b/c`."""
     return [parent.as_posix() for parent in reversed(PurePosixPath(name).parents)][1:]
 
 
 def _obstacle(place: Path, name: str, old: Collection[str]) -> str | None:
-    """Return the user's file, link or folder that is in the way of the new file `name`."""
+    """Returns the user's file, link or folder that is in the way of the new file `name`."""
     for parent in _folders_above(name):
         if parent in old or not os.path.lexists(place / parent):
             return None

@@ -98,5 +98,5 @@ def _copy(part: Bundle, draft: Path) -> None:
         write_manifest(draft, part.manifest)
         Bundle.open(draft).check_files()
     except (InputError, PermissionError, FileNotFoundError):
-        part.check_files()  # names the source's file, where the fault is there
+        part.check_files()  # if the source bundle is at fault, name its file instead
         raise

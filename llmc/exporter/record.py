@@ -76,7 +76,7 @@ def _target_entry(item: Lowered) -> TargetEntry:
 def _resolved_recipe(
     options: ExportOptions, prepared: Preparation, compiled: Compilation, file_digest: Callable[[Path], str]
 ) -> dict[str, Any]:
-    """The options that shape the artifacts. A file stands as its name and hash, never as its path."""
+    """Returns the options that affect the artifacts. A file is recorded by name and hash, never by path."""
 
     def file(path: str | Path) -> Any:
         name = Path(path).name

@@ -19,7 +19,7 @@ _FEATURE_NAMES = {"alibi": "ALiBi"}
 
 
 def with_context_shapes(options: ExportOptions) -> ExportOptions:
-    """Returns the options with the shapes that `context` stands for on the chosen targets."""
+    """Returns the options with `context` expanded into shapes for the chosen targets."""
     if options.context is None:
         return options
     ladder = any(find_target(name).attends_whole_cache for name in options.targets)
@@ -52,7 +52,7 @@ def _targets_with_chips() -> str:
 
 
 def check_support(programs: Sequence[tuple[Target, Program]]) -> None:
-    """Lists everything that a target cannot take of its program after the last pass, in one error."""
+    """Raises one error that lists everything in the final programs that their targets do not support."""
     problems: dict[str, list[str]] = defaultdict(list)
     for target, program in programs:
         capabilities = target.capabilities()
@@ -67,7 +67,7 @@ def check_support(programs: Sequence[tuple[Target, Program]]) -> None:
 
 
 def check_further_inputs(program: Program, verify: bool) -> None:
-    """Refuses further inputs that a session, or the closing check, would have no values for."""
+    """Raises if a stage has an extra input that a session, or the closing check, cannot supply."""
     given: set[str] = set()
     for stage in program.stages:
         for name in stage.graph.further_inputs:

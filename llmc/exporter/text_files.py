@@ -28,7 +28,7 @@ VOCABULARY_PATTERNS = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", 
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 _TEMPLATE_NAME = re.compile(r"\w[\w .+-]{0,99}")
 
-# A tokenizer that is written in Python is kept only if its conversion encodes these as it does.
+# A Python tokenizer's conversion is kept only if it encodes these texts exactly as the original does.
 _PROBES = (
     "Hello, world! It's 12345.",
     " two  spaces\n\n\tand a tab ",
@@ -56,7 +56,7 @@ def _write_tokenizer(source_folder: Path, bundle_folder: Path, trust_remote_code
         log.warning("The model has no tokenizer files, so its bundle will take token ids and no text.")
         return None
     tokenizer = _load_tokenizer(source_folder, trust_remote_code)
-    # transformers may rebuild the pipeline that tokenizer.json describes, so what it built is what is saved.
+    # Save the tokenizer that transformers built, since it may differ from what tokenizer.json describes.
     backend = getattr(tokenizer, "backend_tokenizer", None) or _convert(tokenizer, source_folder)
     if backend is None:
         log.warning(
@@ -137,7 +137,7 @@ def _generation_settings(source_folder: Path, config: dict[str, Any]) -> dict[st
 
 
 def _token_ids(sources: list[dict[str, Any]], key: str) -> list[int]:
-    """Every id that any source gives for `key`, as one id or as a list."""
+    """Returns the distinct ids that the sources give for `key`. Each may give one id or a list."""
     found: list[Any] = []
     for source in sources:
         value = source.get(key)
@@ -164,7 +164,7 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _convert(tokenizer: Any, folder: Path) -> Any:
-    """The `tokenizers` form of a tokenizer that is written in Python, or None if there is no faithful one."""
+    """Converts a Python tokenizer to a `tokenizers` one. Returns None if that fails or encodes differently."""
     from transformers import TokenizersBackend
 
     try:

@@ -37,12 +37,12 @@ def verify(
 ) -> dict[str, Any]:
     """Checks a bundle's files, then compares it with its source model. Returns what `llmc verify --json` prints.
 
-    model       the source, where the manifest and the cache do not lead to it
+    model       the source model, if llmc cannot find it from the manifest or the work cache
     text        a file to measure on, cut into `windows` runs of `window` tokens; by default a short shipped sample
     max_kl      raises QualityError above this
     files_only  checks sizes and hashes, and nothing else
     self_test   replays the probe that the bundle carries, with no source model; raises QualityError if it fails
-    flexible    runs the one graph with a free token count, where the default is the static graphs, a stage at a time
+    flexible    runs the graph with a dynamic token count, instead of the static graphs one stage at a time
     """
     for name, value, least in (("windows", windows, 1), ("window", window, 2), ("threads", threads, 1)):
         if value is not None and (type(value) is not int or value < least):

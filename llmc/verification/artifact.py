@@ -1,4 +1,4 @@
-"""Runs a bundle's written graphs on their real engine, holding as little of them as it can."""
+"""Runs a bundle's graphs on their real engine, with as few of them in memory as possible."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ def run_stage(
     windows: Sequence[Window],
     place: Callable[[Window], Window] = lambda window: window,
 ) -> Iterator[Tensor]:
-    """Yields the stage's output for each sequence. For a lone sequence, one graph is loaded at a time.
+    """Yields the stage's output for each sequence. With a single sequence, one graph is loaded at a time.
 
-    `place` gives the window that a step really runs with.
+    `place` maps each window to the one that the step actually runs with.
     """
     if stage.role == "embedding":
         uncache_tables(engine.folder, engine.target, tied=True)
@@ -67,7 +67,7 @@ def _run_windows(
 
 
 class _Runners:
-    """A stage with no cache would choose its own graphs, so each of them gets a runner that knows no other."""
+    """A stage's runners. A stateless stage would pick its own graph, so it gets one runner per graph to test each."""
 
     def __init__(self, engine: Engine, stage: StageEntry, device: str) -> None:
         parts = [stage] if stage.interface.states else [replace(stage, graphs=[graph]) for graph in stage.graphs]
@@ -88,9 +88,10 @@ class _Runners:
 def run_whole(
     engine: Engine, sequences: Sequence[Tensor], steps: Sequence[tuple[int, int]], keep: int
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Feeds each sequence to the flexible graph in `steps` (start, end).
+    """Feeds each sequence to the flexible graph in `steps` (start, end), and yields (rows, logits) for each step.
 
-    Gives the logits of each step's last `keep` tokens, valid until the next step, and their rows among all tokens.
+    The logits are those of the step's last `keep` tokens, and are valid until the next step. `rows` is their range
+    among the tokens of all sequences.
     """
     action = f"load {engine.target.flexible}"
     try:

@@ -1,4 +1,4 @@
-"""Measures of how far one result is from another. Logits are compared a block at a time, never held whole."""
+"""Error metrics between two results. Logits are compared block by block, and never held whole."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch import Tensor
 
 BLOCK_ELEMENTS = 2**19
 
-# A chunk that barely moves a token is judged against this share of the token, or rounding alone would fail it.
+# A chunk's update counts as at least this fraction of the token's norm. Otherwise rounding could fail a tiny update.
 _LEAST_UPDATE = 0.1
 
 
 @dataclass(frozen=True)
 class Logits:
-    """Logits that are computed on demand from what enters the head."""
+    """Logits that are computed on demand from the head's input."""
 
     final: Tensor  # [tokens, width]
     columns: int
@@ -34,7 +34,10 @@ def column_ranges(rows: int, columns: int) -> Iterator[tuple[int, int]]:
 
 
 class _Softmax:
-    """For each token: the largest logit so far and its column, the sum of exponentials, and the true next token's."""
+    """An online softmax.
+
+    For each token it tracks the max, the argmax, the sum of exponentials and the label's logit.
+    """
 
     def __init__(self, labels: Tensor) -> None:
         self.labels = labels
@@ -43,12 +46,12 @@ class _Softmax:
         self.total, self.label_logit = torch.zeros(2, len(labels), dtype=torch.float64)
 
     def add(self, rows: slice, start: int, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives the block's exponentials, and the factor that puts earlier sums on their scale."""
+        """Adds a block of columns. Returns its exponentials, and the factor that rescales earlier sums to match."""
         top, best = logits.max(1)
         self.best[rows] = torch.where(top > self.top[rows], best + start, self.best[rows])
         top = torch.maximum(top.double(), self.top[rows])
         rescale = (self.top[rows] - top).exp()
-        # The floor keeps clear of subnormal numbers, which are slow.
+        # The floor avoids subnormal numbers, which are slow.
         exponentials = (logits - top.float()[:, None]).clamp_(min=-60).exp_()
         self.top[rows], self.total[rows] = top, self.total[rows] * rescale + exponentials.sum(1)
         column = self.labels[rows] - start
@@ -62,7 +65,7 @@ class _Softmax:
 
     @property
     def surprise(self) -> Tensor:
-        """-log p of each true next token."""
+        """Returns the negative log-likelihood of each true next token."""
         return (self.log_total - self.label_logit)[self.labels >= 0]
 
 
@@ -75,7 +78,7 @@ class Loss:
         self._gap = torch.zeros(len(labels), dtype=torch.float64)
 
     def add(self, rows: slice, start: int, expected: Tensor, actual: Tensor) -> None:
-        """Each column of each row must come once, in any order."""
+        """Adds a block of logits. Each column of each row must be added exactly once, in any order."""
         weights, rescale = self._expected.add(rows, start, expected)
         self._actual.add(rows, start, actual)
         self._gap[rows] = self._gap[rows] * rescale + weights.mul_(expected - actual).sum(1)
@@ -98,7 +101,7 @@ def summarize(losses: Sequence[Loss]) -> dict[str, Any]:
 
 
 class LogitError:
-    """Each token's error as a share of the spread of its logits. Both are centred, as softmax ignores a shift."""
+    """Each token's logit error, relative to the spread of its logits. Both are centred, as softmax ignores a shift."""
 
     def __init__(self, tokens: int) -> None:
         self._columns = torch.zeros(tokens, dtype=torch.float64)
@@ -111,7 +114,7 @@ class LogitError:
             self._squares[index, rows] += values.square().sum(1)
 
     def by_token(self, whole_rows: bool = True) -> Tensor:
-        """Softmax does not ignore a shift of one slice of a row, so there the error is not centred."""
+        """Returns each token's error. That of a head slice is not centred, as shifting one slice changes softmax."""
         error, spread = (self._squares - self._sums.square() / self._columns.clamp(min=1)).clamp(min=0).sqrt()
         return _share(error, spread) if whole_rows else _share(*self._squares.sqrt())
 
@@ -131,9 +134,9 @@ def logit_error(expected: Logits, actual: Logits) -> LogitError:
 
 
 def stage_error(given: Tensor, expected: Tensor, actual: Tensor) -> Tensor:
-    """Each token's error as a share of what the stage changed in that token.
+    """Returns each token's error, relative to the stage's update to that token.
 
-    Against the whole output, a huge first token or a residual stream that merely passes through would hide a fault.
+    Relative to the whole output, a massive first token or the residual stream passing through would hide a fault.
     """
     scale = expected.double().norm(dim=1)
     if given.shape == expected.shape:
@@ -142,7 +145,7 @@ def stage_error(given: Tensor, expected: Tensor, actual: Tensor) -> Tensor:
 
 
 def drift(expected: Tensor, actual: Tensor) -> float:
-    """The relative error of hidden states, each token counting alike, once a common scale is taken out."""
+    """Returns the RMS relative error of hidden states, weighting tokens equally and ignoring a common scale."""
     size = expected.double().norm(dim=1, keepdim=True).clamp(min=1e-30)
     expected, actual = expected / size, actual / size
     scale = actual.norm(dim=1).median().clamp(min=1e-30)
@@ -150,11 +153,11 @@ def drift(expected: Tensor, actual: Tensor) -> float:
 
 
 def rms(errors: Tensor) -> float:
-    """Infinite where any error is not a number, so that it passes no tolerance."""
+    """Returns the root mean square, or infinity if any error is NaN, so that it fails every tolerance."""
     value = float(errors.square().mean().sqrt())
     return math.inf if math.isnan(value) else value
 
 
 def _share(error: Tensor, scale: Tensor) -> Tensor:
-    """A token whose values are all zero, as a padding token's can be, is judged against the typical token."""
+    """Returns `error / scale`, with the scale floored by the median's, since a padding token can be all zeros."""
     return error / scale.clamp(min=max(1e-3 * float(scale.median()), 1e-30))

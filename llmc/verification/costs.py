@@ -1,4 +1,4 @@
-"""Predicts what the short check takes on top of the exporter's own memory, and what it can afford to run."""
+"""Predicts the memory that the closing check adds to the exporter's, and decides what it can afford to run."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from llmc.verification.probe import MOST_TOKENS
 
 _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
-_LIVE_ACTIVATIONS = 10  # with what the allocator keeps of earlier ones
+_LIVE_ACTIVATIONS = 10  # including freed ones that the allocator retains
 _TILE, _LIVE_TILES, _LIVE_COPIES = 2**22, 5, 3
-_SMALL_MODEL = 512 * MIB  # one that takes no more is run whole, even though its stages take less
+_SMALL_MODEL = 512 * MIB  # a model that fits in this is run whole, even if its stages would need less
 
 
 def verification_memory(float_program: Program, lowered: Sequence[Lowered], room: int) -> int:
-    """`room` is what the budget and the machine leave beside the exporter."""
+    """Returns the closing check's peak memory. `room` is what the budget and the machine leave for it."""
     needs = [_streaming_memory(float_program, max(probe_windows(item.target)[-1].end for item in lowered))]
     for item in lowered:
         if checking_of(item).runs:
@@ -30,7 +30,7 @@ def verification_memory(float_program: Program, lowered: Sequence[Lowered], room
 
 
 def runs_whole(item: Lowered, room: int) -> bool:
-    """Whether the flexible graph is checked. It cannot be loaded in parts."""
+    """Returns whether the check runs the flexible graph, which can only be loaded whole."""
     entry = item.build.entry
     if not entry.flexible:
         return False
@@ -40,7 +40,7 @@ def runs_whole(item: Lowered, room: int) -> bool:
 
 
 def whole_memory(item: Lowered) -> int:
-    """Reckoned as a model in one chunk, with the embedding's and the head's weights beside it."""
+    """Returns the memory to run the flexible graph, estimated as one chunk plus the embedding and the head."""
     (embedding, *layers), heads = body_and_head(item.program)
     widest = max(probe_windows(item.target), key=lambda window: window.count)
     body = Stage("body", "chunk", chain(layers), (Shape(widest.count, widest.shape.cache),))
@@ -74,7 +74,7 @@ def _static_memory(item: Lowered) -> int:
 
 
 def _streaming_memory(program: Program, tokens: int) -> int:
-    """Of transformers and the interpreter, which hold activations and a tile of a weight."""
+    """Returns the memory of transformers and the interpreter, which hold activations and one tile of a weight."""
     nodes = [node for graph in body_and_head(program)[0] for node in graph]
     widest = max(node.shape[0] * tokens if node.op == "attention" else node.size for node in nodes)
     # A matrix that was rotated or transposed is one tile, and is held beside its source.

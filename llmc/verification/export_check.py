@@ -1,4 +1,4 @@
-"""The short check that ends every export. Its three comparisons keep the causes of a difference apart."""
+"""The closing check of every export. It compares the trace, the lowering and the quantization separately."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ log = logging.getLogger("llmc")
 
 TRACE_TOLERANCE = 1e-3
 
-_SAMPLE_SHARE = 0.35  # of a target's check: the time after which the sample reply is cut short
+_SAMPLE_SHARE = 0.35  # the time limit of the sample reply, as a fraction of the target's check
 _KIND, _FILE = "verification", "result.json"
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What an export made, and from what."""
+    """An export's bundle, with the source model and the programs that it was made from."""
 
     bundle: Bundle
     source: SourceNetwork
@@ -57,7 +57,7 @@ class Subject:
 def verify_export(subject: Subject, context: Context, room: int, max_kl: float | None = None) -> dict[str, Any]:
     """Returns the report's `verification`, and writes the self-test's probe into each target's folder.
 
-    `room` is what `verification_memory` was given.
+    `room` must be the value that was passed to `verification_memory` in the plan.
     """
     whole = {item.target.name: runs_whole(item, room) for item in subject.lowered}
     ids = sample_ids(subject.bundle, max(probe_windows(item.target)[-1].end for item in subject.lowered))
@@ -124,7 +124,7 @@ def _measure(subject: Subject, ids: Tensor, whole: dict[str, bool], context: Con
 
 
 def _distance(expected: Logits, actual: Logits) -> float:
-    """The error of the worst token."""
+    """Returns the largest logit error of any token."""
     return rms(logit_error(expected, actual).by_token().max()) if expected.columns == actual.columns else math.inf
 
 
@@ -174,7 +174,7 @@ def _check_target(
 
 
 def _interpret_probe(bundle: Bundle, item: Lowered, ids: Tensor) -> None:
-    """Writes the probe of a target that is not run here, which is where a self-test matters most."""
+    """Writes the self-test's probe from the interpreter's results, for a target that the export cannot run."""
     recorder = probe_recorder(item, bundle.manifest, ids)
     recorder.interpret(item.program, item.build.entry.stages)
     recorder.write(bundle.path / item.target.name / PROBE_NAME)

@@ -1,4 +1,4 @@
-"""What a measured loss leads to: a warning, or a failure."""
+"""Turns a measured KL divergence into a warning or a failure."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _REMEDY = "Use --method gptq, a smaller --group-size, a larger --max-size, or 8-
 
 
 def within(figures: Mapping[str, Any], max_kl: float | None) -> bool:
-    """A KL that is not a number is within no limit."""
+    """Returns whether the KL is within `max_kl`. A NaN fails even without a limit."""
     return bool(figures["kl"] <= (float("inf") if max_kl is None else max_kl))
 
 

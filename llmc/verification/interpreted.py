@@ -1,4 +1,4 @@
-"""A program's results in the reference interpreter."""
+"""Runs a program in the reference interpreter."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from llmc.verification.late_positions import Skip, run_with_skip
 
 
 class _Int8Batch(Batch):
-    """Rounds the input of each quantized product to 8 bits, with a scale for every `block` values."""
+    """Rounds the input of each quantized matmul to 8 bits, with one scale per `block` values."""
 
     def __init__(self, tokens: int, block: int) -> None:
         super().__init__([tokens])
@@ -42,7 +42,7 @@ def run(graph: Graph, x: Tensor, int8_block: int = 0, skip: Skip | None = None) 
 
 
 def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:
-    """The graphs that run in turn, and the slices of the head, whether or not the program is cut into stages."""
+    """Returns the graphs before the head in running order, and the head's slices. The program need not be staged."""
     if heads := program.with_role("head"):
         return [stage.graph for stage in program.stages if stage.role != "head"], [stage.graph for stage in heads]
     *body, head = split_sections(program.graph).all
@@ -50,7 +50,7 @@ def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:
 
 
 def interpret(program: Program, ids: Tensor, advance: Advance = lambda _: None, int8_block: int = 0) -> Logits:
-    """For one sequence. `advance` gets shares that add up to 1."""
+    """Returns the interpreter's logits for one sequence. `advance` gets fractions that add up to 1."""
     body, heads = body_and_head(program)
     x = ids
     for graph in body:

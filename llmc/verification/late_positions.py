@@ -1,4 +1,4 @@
-"""Takes the closing check to the far end of the position tables, without running the tokens in between.
+"""Extends the closing check to the end of the position tables, without running the tokens in between.
 
 The probe's last few tokens skip ahead to the last positions. They still attend to the tokens before the skip, so RoPE
 is checked at its largest distances too.
@@ -38,7 +38,7 @@ class Skip:
 
 
 class SkippingEngine(Engine):
-    """Another engine, whose graphs get their positions moved on by a skip."""
+    """Wraps an engine, and adds a skip to the positions that its graphs are fed."""
 
     def __init__(self, engine: Engine, skip: Skip) -> None:
         super().__init__(engine.folder, engine.manifest, engine.target, engine.threads)
@@ -69,7 +69,7 @@ class _ShiftedGraph:
 
 
 def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip) -> Tensor:
-    """Returns the interpreter's output for what the engine is fed."""
+    """Returns the interpreter's output with the same skip in positions as the engine gets."""
     batch.positions = skip.positions(len(x))
     if not (skip.leaves_gap and skip.by):
         return run_graph(graph, x, batch)
@@ -90,7 +90,7 @@ def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip) -> Tensor:
 
 
 def _attend_late(node: Node, query: Tensor, key: Tensor, value: Tensor, skip: Skip) -> Tensor:
-    """Returns attention for the late tokens. Empty slots score 0 and add nothing, so they are one term of softmax."""
+    """Returns attention for the late tokens. Empty slots have zero keys and values, so they are one softmax term."""
     positions, reach = skip.positions(len(key)), node.attrs["window"] or math.inf
     distance = positions[skip.at :, None] - positions
     scores = attention_scores(node, query, key).masked_fill((distance < 0) | (distance >= reach), -math.inf)

@@ -1,4 +1,4 @@
-"""`llmc verify`, from the user's text and model to the figures."""
+"""`llmc verify`: measures a bundle against its source model on the user's text."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Placement:
 
 
 def text_windows(bundle: Bundle, text: str | Path | None, windows: int | None, window: int | None) -> Tensor:
-    """[windows, tokens], from the start of the text."""
+    """Returns the text's first tokens as [windows, tokens]."""
     context = bundle.manifest.context
     length = window or min(WINDOW, context)
     if not 2 <= length <= context:

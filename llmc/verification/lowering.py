@@ -24,11 +24,11 @@ from llmc.verification.late_positions import Skip, SkippingEngine
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_probe, plan_probe
 from llmc.verification.probe_recorder import ProbeRecorder
 
-# A whole model adds up the errors of its stages.
+# The whole model gets a larger tolerance, because its stages' errors add up.
 _WHOLE_MODEL_FACTOR = 2
 _NOISE_FACTOR = 2
 _FLEXIBLE_ROWS = 32
-# What rounding keys and values alone may cost a stage.
+# The error that rounding the KV cache alone may cause in a stage.
 _CACHE_TOLERANCE: dict[str | None, float] = {"fp16": 0.01, "int8": 0.1}
 _LATE_TOKENS, _LATE_TOKENS_WHEN_SLOW = 8, 4
 
@@ -57,7 +57,7 @@ def late_windows(target: Target) -> tuple[list[Window], int]:
 
 
 def whole_rows(item: Lowered) -> int:
-    """Of each step of the flexible graph. Where the static graphs give the loss, its last few logits are enough."""
+    """Returns how many rows of logits to keep per flexible step. A few suffice if static graphs give the loss."""
     return _FLEXIBLE_ROWS if item.build.entry.stages else MOST_TOKENS
 
 
@@ -71,7 +71,7 @@ def probe_recorder(item: Lowered, manifest: Manifest, ids: Tensor) -> ProbeRecor
 
 
 class LoweringCheck:
-    """Runs the probe once. A wrong lowering raises. The loss against `reference` is measured on the way."""
+    """Runs the probe once, raises if the lowering is wrong, and measures the loss against `reference`."""
 
     def __init__(self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits) -> None:
         self._item, self._engine, self._reference = item, engine, reference
@@ -88,7 +88,7 @@ class LoweringCheck:
         self._last_position = [*self._windows, *self._late][-1].end + skipped - 1
 
     def run(self, flexible: bool, advance: Advance) -> dict[str, Any]:
-        """`advance` gets shares that add up to 1."""
+        """Returns the check's figures. `advance` gets fractions that add up to 1."""
         result: dict[str, Any] = {"shapes": [], "stages": [], "flexible": None}
         if self._engine.target.stages:
             result["stages"], expected = self._check_stages(advance)
@@ -103,7 +103,10 @@ class LoweringCheck:
         return result | summarize([self._loss])
 
     def _check_stages(self, advance: Advance) -> tuple[list[dict[str, Any]], Logits]:
-        """Each stage gets the engine's own last output, so an error is charged to the stage that made it."""
+        """Returns each stage's figures, and the interpreter's logits for the head's input.
+
+        The engine and the interpreter both start from the engine's previous output, so errors do not accumulate.
+        """
         graphs = {stage.name: stage.graph for stage in self._item.program.stages}
         stages = self._engine.target.stages
         total = sum(stage.weight_bytes + 1 for stage in stages)
@@ -145,7 +148,7 @@ class LoweringCheck:
         return self._judge(stage.name, error.by_token(whole_rows=False), noise)
 
     def _check_chunk_with_head(self, stage: StageEntry, final: Tensor, actual: Tensor) -> dict[str, float]:
-        """`final` is the interpreter's input to the head."""
+        """Checks a last chunk that includes the head. `final` is the interpreter's input to the head."""
         heads, early, error = body_and_head(self._item.program)[1], len(self._ids), LogitError(len(final))
         expected = head_logits(heads, final)
         compare(expected, slice(0, len(final)), 0, actual, error)
@@ -172,7 +175,10 @@ class LoweringCheck:
     def _judge(
         self, part: str, errors: Tensor, noise: Callable[[int], Tensor], factor: float = 1, last: int = MOST_TOKENS
     ) -> dict[str, float]:
-        """Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause."""
+        """Returns the worst phase's error and the tolerance, or raises if the error exceeds it.
+
+        Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause.
+        """
 
         def by_phase(values: Tensor) -> dict[str, float]:
             parts = {phase: values[rows][-last:] for phase, rows in self._phases.items()}
@@ -181,7 +187,7 @@ class LoweringCheck:
 
         found, tolerance = by_phase(errors), factor * self._tolerance
         error = max(found.values())
-        # Rounding activations costs some models ten times what it costs others, and that is no fault of the lowering.
+        # Some models lose ten times more than others to 8-bit activations, which is not the lowering's fault.
         if tolerance < error < math.inf and self._checking.int8_block:
             tolerance = max(tolerance, _NOISE_FACTOR * max(by_phase(noise(self._checking.int8_block)).values()))
         if error > tolerance:

@@ -1,4 +1,4 @@
-"""The tokens and steps of the short check that ends an export."""
+"""The tokens and steps of the closing check."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OTHER_SHAPE_TOKENS = 4
 
 
 def sample_ids(bundle: Bundle, count: int) -> list[int]:
-    """The start of the shipped text, or seeded random ids for a bundle that cannot encode it."""
+    """Returns the first `count` ids of the shipped text, or seeded random ids if the bundle cannot encode it."""
     vocabulary = bundle.manifest.model.vocab_size
     if Tokenizer.exists(bundle.path):
         ids = [token for token in Tokenizer(bundle.path).encode(SAMPLE.read_text("utf-8")) if token < vocabulary]
@@ -31,9 +31,9 @@ def sample_ids(bundle: Bundle, count: int) -> list[int]:
 
 
 def plan_probe(shapes: Sequence[Shape], max_tokens: int | None = None) -> list[Window]:
-    """A prompt that takes the widest shape at least twice, and a few tokens in every other shape that has room.
+    """Returns the probe's steps: at least two in the widest shape, and a few tokens in every other that has room.
 
-    Each shape's steps come together, so that its graph is loaded once.
+    Each shape's steps are consecutive, so that its graph is loaded once.
     """
     most = max(2, min(max_tokens or MOST_TOKENS, MOST_TOKENS))
     ordered = sorted(shapes, key=lambda shape: (shape.cache, -shape.tokens))
@@ -47,7 +47,7 @@ def plan_probe(shapes: Sequence[Shape], max_tokens: int | None = None) -> list[W
         fair = min(_fair_share(most - start, len(later)), _fair_share(shape.cache - start, rivals))
         wanted = max(shape.tokens + _PAST_THE_EDGE, _FEWEST_PROMPT_TOKENS) if shape == widest else _OTHER_SHAPE_TOKENS
         count = min(wanted, max(fair, 1), room)
-        # Where one step could take the whole prompt, it is cut short, so that a second one reads the cache.
+        # If the prompt would fit in one step, split it, so that a second step reads the KV cache.
         step = count - count // 4 if shape == widest and count <= shape.tokens else shape.tokens
         end = start + count
         while start < end:
@@ -58,14 +58,14 @@ def plan_probe(shapes: Sequence[Shape], max_tokens: int | None = None) -> list[W
 
 
 def _fair_share(tokens: int, others: int) -> int:
-    """What one shape may take of `tokens`, when so many other shapes are still to come."""
+    """Returns how many of `tokens` one shape may take, leaving some for the `others` shapes after it."""
     return max(tokens - _OTHER_SHAPE_TOKENS * others, tokens // (others + 1))
 
 
 def plan_late_probe(windows: Sequence[Window], tokens: int) -> tuple[list[Window], int]:
-    """Returns steps for about `tokens` more tokens, and the positions to skip so that they end where the cache does.
+    """Returns steps for about `tokens` more tokens, and how many positions to skip so that they end the KV cache.
 
-    They take the shape of the last of `windows`, which has the largest cache and is still loaded.
+    They use the shape of the last of `windows`, which has the largest cache and is still loaded.
     """
     shape, start = windows[-1].shape, windows[-1].end
     end = min(start + -(-tokens // shape.tokens) * shape.tokens, shape.cache)
@@ -77,7 +77,7 @@ def new_tokens(windows: Sequence[Window]) -> list[tuple[int, int]]:
 
 
 def phases(windows: Sequence[Window]) -> dict[str, slice]:
-    """Returns the tokens of each shape, with its first window apart. Each such phase is judged on its own."""
+    """Returns the token range of each phase, which is judged separately: the first window, then each shape."""
     found = {}
     for (shape, cached), steps in groupby(windows, lambda window: (window.shape, window.start + window.skip > 0)):
         ranges = new_tokens(list(steps))

@@ -16,7 +16,7 @@ from llmc.runtime.self_test.probe import PROBE_TOKENS, Expected, Probe, sketch
 from llmc.verification.comparison import Logits, column_ranges
 from llmc.verification.interpreted import head_logits, interpret, run
 
-# The recorded result is itself up to a tolerance away from the exact one.
+# The limits are wider than the check's, because the recorded result may itself be a tolerance from the exact one.
 _STAGE_FACTOR, _MODEL_FACTOR = 1.5, 3
 # Two runs that round activations to 8 bits differently drift apart layer by layer, in some models by a quarter.
 _INT8_MODEL_LIMIT = 0.4
@@ -36,16 +36,16 @@ class ProbeRecorder:
             self._logits.append(rows)
             rows = sketch(rows)
         else:
-            self._length = len(output)  # which decides LongRoPE's tables
+            self._length = len(output)  # the length selects LongRoPE's tables
         self._stages[stage.name] = Expected(rows, _rounded(_STAGE_FACTOR * tolerance))
 
     def add_model(self, logits: Logits) -> None:
-        """For a target with no stages."""
+        """Records the whole model's logits, for a target with no stages."""
         self._logits = [_first_rows(logits).numpy()]
 
     def interpret(self, program: Program, stages: list[StageEntry]) -> None:
         """Takes every result from the interpreter, for a target that the export cannot run."""
-        if not stages:  # on all the tokens, as the check does, so that the memory budget changes no byte
+        if not stages:  # use all the tokens, as the check does, so that the probe does not depend on the memory budget
             self.add_model(interpret(program, self._ids))
         graphs, x = {stage.name: stage.graph for stage in program.stages}, self._ids[:PROBE_TOKENS]
         for stage in stages:
@@ -69,5 +69,5 @@ def _first_rows(logits: Logits) -> Tensor:
 
 
 def _rounded(limit: float) -> float:
-    """Two digits keep a measured tolerance's last bits out of the bundle."""
+    """Rounds to two significant digits, so that noise in a measured tolerance does not change the bundle."""
     return float(f"{limit:.2g}")

@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class States:
-    final: Tensor  # [tokens, width]: what enters the head, the sequences laid end to end
+    final: Tensor  # [tokens, width]: the head's input, with the sequences concatenated
     layers: dict[int, Tensor]  # each layer's output for the first tokens of the first sequence
 
 
@@ -52,7 +52,7 @@ class _Streamed(Tensor):
 
 
 class _WithoutBfloat16(TorchFunctionMode):
-    """Widens what the model casts to bfloat16 at once, so that arithmetic on it is not rounded again."""
+    """Casts `Tensor.bfloat16()` results straight back to float32, so that later arithmetic is not rounded."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -65,7 +65,7 @@ class _HeadReached(Exception):
 
 
 class Reference:
-    """`run` stops at the head, and `logits` finishes any block of tokens and vocabulary from there."""
+    """The streamed transformers model. `run` stops at the head, and `logits` computes any block from there."""
 
     def __init__(self, source: SourceNetwork) -> None:
         self._source = source
@@ -83,13 +83,13 @@ class Reference:
             self._attach(path, module, weights)
             *parents, last = path.split(".")
             listed = last.isdigit() and not any(part.isdigit() for part in parents)
-            # A list of rotary embeddings holds no layers, and nor does one of plain projections, as in Gemma 3n.
+            # Skip list entries that are not layers: rotary embeddings, and plain projections as in Gemma 3n.
             if listed and any("." in name for name, _ in module.named_parameters()):
                 module.forward = partial(self._run_layer, path, module.forward)
                 self.layer_count += 1
 
     def run(self, ids: Tensor, kept_tokens: int = 0, advance: Advance = lambda _: None) -> States:
-        """`ids` is [sequences, tokens]. Each weight is read once for all of them. `advance` counts layers."""
+        """Runs `ids` [sequences, tokens] up to the head, reading each weight once. `advance` counts layers."""
         layers: dict[int, Tensor] = {}
 
         def on_layer(index: int, hidden: Tensor) -> None:
@@ -107,10 +107,10 @@ class Reference:
         return States(outcome.hidden.flatten(0, -2), layers)
 
     def logits(self, final: Tensor, start: int, stop: int) -> Tensor:
-        """Columns `start` to `stop` for these rows of `States.final`.
+        """Returns the logits in columns `start` to `stop` for these rows of `States.final`.
 
-        The model runs on a dummy token with its layers skipped and the block put in at the head, so that whatever it
-        does to logits (a scale, a soft cap) is still its own code.
+        The model runs on a dummy token with its layers skipped and `final` substituted at the head, so that its own
+        code applies any logit scale or soft cap.
         """
         self._block = (final, start, stop)
         try:
@@ -140,7 +140,7 @@ class Reference:
     def _run_layer(self, path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._block is not None:
             if path not in self._skipped:
-                self._skipped[path] = forward(*args, **kwargs)  # for the form of its result; no matrix is read
+                self._skipped[path] = forward(*args, **kwargs)  # only to get the result's structure; no matrix is read
             return self._skipped[path]
         result = forward(*args, **kwargs)
         self._on_layer(int(path.rpartition(".")[2]), result if isinstance(result, Tensor) else result[0])
@@ -178,7 +178,7 @@ class Reference:
         return y.view(*x.shape[:-1], -1)
 
     def _transposed_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        """GPT-2's layout: a row of the weight for each input."""
+        """Multiplies by a weight in GPT-2's Conv1D layout, [inputs, outputs]."""
         y = torch.zeros(len(x), weight.shape[1])
         if self._block is None:
             for start, stop in weight.tiles(max(1, TILE_ELEMENTS // weight.shape[1])):

@@ -25,7 +25,7 @@ from llmc.verification.comparison import column_ranges
 from llmc.verification.interpreted import body_and_head, head_logits, run
 from llmc.verification.lowering import Lowered
 
-# The prompt, and a guess at the reply. The guess only saves passes: it cannot change what the model says.
+# The prompt, and a draft of the reply. The draft only saves forward passes: it cannot change the reply.
 _CHAT = "What is the capital of France?", "The capital of France is Paris."
 _COMPLETION = "The capital of France is", " Paris."
 _MOST_TOKENS = 16
@@ -36,7 +36,7 @@ Predict = Callable[[list[int], int], list[int]]  # (ids, n) -> the likeliest tok
 def sample_reply(bundle: Bundle, item: Lowered, engine: Engine, whole: bool, seconds: float) -> dict[str, Any] | None:
     """Returns the report's `sample`, or None if the bundle takes no text or has no room for the prompt.
 
-    A model that the check does not load `whole` is run a stage at a time, and stops after about `seconds`.
+    Unless `whole` is set, the model runs one stage at a time, and stops after about `seconds`.
     """
     name, checking = item.target.name, item.target.checking()
     decoder = FlexibleDecoder(engine) if whole else StaticDecoder(engine, ["cpu"] * len(engine.target.stages))
@@ -50,7 +50,7 @@ def sample_reply(bundle: Bundle, item: Lowered, engine: Engine, whole: bool, sec
                 generation = session.generate(ids, count, temperature=0, draft=False)
                 reply = "".join(piece.text for piece in generation)
                 return {"prompt": prompt, "reply": reply, "finished": generation.stop_reason == "stop", "by": name}
-            # A slow engine would take as long again as its whole check.
+            # A slow engine would double the check's time, so the interpreter runs instead.
             slow, columns = checking.max_tokens is not None, session.tokenizer.vocab_size
             predict = partial(_by_interpreter, item, columns) if slow else partial(_by_stages, engine, columns)
             draft = [token for token in session.tokenizer.encode(guess, False) if token < session.vocab_size]
@@ -62,7 +62,7 @@ def sample_reply(bundle: Bundle, item: Lowered, engine: Engine, whole: bool, sec
 
 
 def _prompt(session: Session) -> tuple[tuple[str, str], list[int]] | None:
-    """Returns the chat question, or a plain sentence where the chat template is missing, refuses it or is too long."""
+    """Returns the chat question and its ids, or a plain sentence if the chat template fails or is too long."""
     for texts, prompt in ((_CHAT, [{"role": "user", "content": _CHAT[0]}]), (_COMPLETION, _COMPLETION[0])):
         try:
             ids = session.encode(prompt)
@@ -97,7 +97,7 @@ def greedy_by_drafts(
 
 
 def _rest_of(guess: list[int], reply: list[int]) -> list[int]:
-    """Returns what follows the last part of the guess that the reply has too."""
+    """Returns the part of `guess` after its last match in `reply`."""
     matches = SequenceMatcher(None, guess, reply).get_matching_blocks()[:-1]
     return guess[matches[-1].a + matches[-1].size :] if matches else guess
 
@@ -113,7 +113,7 @@ def _by_stages(engine: Engine, columns: int, ids: list[int], keep: int) -> list[
             slices.append(logits)
         else:
             [x] = run_stage(engine, stage, "cpu", [x], plan_windows([shape], 0, len(ids)))
-    return _likeliest(slices or [x[-keep:]], columns)  # with no stages of the head, the last chunk holds it
+    return _likeliest(slices or [x[-keep:]], columns)  # without head stages, the last chunk gives the logits
 
 
 def _by_interpreter(item: Lowered, columns: int, ids: list[int], keep: int) -> list[int]:

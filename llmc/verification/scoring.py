@@ -18,7 +18,7 @@ from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import Logits, Loss, compare, drift
 from llmc.verification.reference import Reference, States
 
-_BATCH_TOKENS = 4096  # what goes through each weight at once, which bounds the activations
+_BATCH_TOKENS = 4096  # tokens per pass over the weights, which bounds the activations' memory
 _DRIFT_TOKENS = 128
 _WHOLE_STEP = 128
 
@@ -30,7 +30,7 @@ def batches(ids: Tensor) -> tuple[Tensor, ...]:
 
 
 def reference_states(model: Reference, source: SourceModel, ids: Tensor, cache: WorkCache, advance: Advance) -> States:
-    """Kept in the cache, so that other bundles of the same model and text skip transformers' layers."""
+    """Returns transformers' hidden states. They are cached, for other bundles of the same model and text."""
     key = digest(source.files, ids.tolist(), version("transformers"))
     if entry := cache.get(_KIND, key):
         saved = load_file(entry / _FILE)
@@ -45,7 +45,7 @@ def reference_states(model: Reference, source: SourceModel, ids: Tensor, cache: 
 def score_stages(
     engine: Engine, devices: Sequence[str], ids: Tensor, reference: Logits, loss: Loss, advance: Advance
 ) -> dict[str, Tensor]:
-    """Runs the static graphs one stage at a time. Gives each chunk's output for the first tokens."""
+    """Runs the static graphs one stage at a time into `loss`. Returns each chunk's output for the first tokens."""
     stages, length = engine.target.stages, ids.shape[1]
     windows = plan_windows(engine.manifest.static_shapes, 0, length)
     total = len(ids) * sum(stage.weight_bytes + 1 for stage in stages)
@@ -75,7 +75,7 @@ def score_whole(engine: Engine, ids: Tensor, reference: Logits, loss: Loss, adva
 
 
 def chunk_errors(engine: Engine, outputs: dict[str, Tensor], states: States) -> list[dict[str, Any]]:
-    """How far the hidden state is from transformers' at the end of each chunk, and how much of that is new."""
+    """Returns the hidden state's error against transformers after each chunk, and how much that chunk added."""
     chunks = [stage for stage in engine.target.stages if stage.name in outputs]
     found: list[dict[str, Any]] = []
     for stage in chunks:

@@ -15,7 +15,7 @@ _KIND, _FILE = SOURCE_FOLDERS, "folder"
 
 
 def remember_source(model: SourceModel, folder: Path, cache: WorkCache) -> None:
-    """Notes where a local checkpoint is. A bundle holds no path, so only this cache can."""
+    """Records a local checkpoint's path in the work cache, because a bundle contains no absolute paths."""
     if not model.revision and _remembered(model, cache) != folder.absolute():
         cache.discard(_KIND, digest(model.files))
         with cache.put(_KIND, digest(model.files), f"where {model.name} is") as entry:
@@ -23,7 +23,7 @@ def remember_source(model: SourceModel, folder: Path, cache: WorkCache) -> None:
 
 
 def find_source(model: SourceModel, given: str | Path | None, cache: WorkCache, trust_remote_code: bool) -> Checkpoint:
-    """Opens `given`, or what the manifest names, and refuses it unless its files are the ones that were exported."""
+    """Opens `given`, or else the manifest's model, and raises unless its files match those that were exported."""
     place = given or (model.name if model.revision else _remembered(model, cache))
     if place is None:
         raise InputError(
@@ -44,7 +44,7 @@ def find_source(model: SourceModel, given: str | Path | None, cache: WorkCache, 
 
 
 def changing_passes(manifest: Manifest) -> list[str]:
-    """The passes that made the bundle differ from its source on purpose."""
+    """Returns the names of the passes that changed the model on purpose."""
     passes = manifest.recipe.get("passes") or []
     return [str(item.get("pass")) for item in passes if isinstance(item, dict) and item.get("changes_model")]
 

@@ -1,4 +1,4 @@
-"""The user's passes: loads them, puts them in their places, and names them when they fail."""
+"""Loads the user's passes, orders them among the built-in ones, and names them in errors."""
 
 from llmc.exporter.custom_passes.collection import CustomPasses
 

@@ -1,4 +1,4 @@
-"""The calibration set as a user's pass sees it, so that the pass needs no code for planning or for caching."""
+"""The calibration objects that a user's pass gets, so that it needs no code for planning or caching."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _KIND, _FILE = "statistics", "statistics.safetensors"
 
 
 class NoText(Calibration):
-    """While planning: nothing is run, and every channel looks alike."""
+    """The stand-in during planning. It runs nothing, and returns the same statistics for every channel."""
 
     def observe(
         self, graph: Graph, observer: BatchObserver, title: str, head: bool = True, positions: Tensor | None = None
@@ -33,7 +33,7 @@ class NoText(Calibration):
 
 
 class Remembering(Calibration):
-    """Keeps statistics in the cache."""
+    """A calibration that keeps its statistics in the work cache."""
 
     @classmethod
     def of(cls, calibration: Calibration) -> Self:
@@ -44,7 +44,8 @@ class Remembering(Calibration):
         if strangers := wanted - set(graph):
             raise ValueError(f"{strangers.pop()} has no statistics: it is not in the graph")
         numbered = {str(number): node for number, node in enumerate(graph) if node in wanted}
-        cropped = graph.rewrite(crop_positions(self.window))  # other shapes only lengthen the position tables
+        # So that the key does not depend on the shapes, which only lengthen the position tables.
+        cropped = graph.rewrite(crop_positions(self.window))
         key = digest(cropped.key, list(numbered), self.key)
         if self.cache.get(_KIND, key) is None:
             found = super().statistics(graph, list(numbered.values()))

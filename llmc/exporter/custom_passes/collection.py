@@ -24,7 +24,7 @@ from llmc.targets.base import Target
 
 
 class CustomPasses:
-    """Making one loads the passes, and refuses bad names, options and places."""
+    """The user's passes. The constructor loads them, and rejects bad names, options and places."""
 
     def __init__(self, given: Sequence[Any], targets: Sequence[Target] = ()) -> None:
         self._steps = [CustomStep(item) for item in given]
@@ -34,11 +34,11 @@ class CustomPasses:
             self.inputs.add(*step.source_files)
             self.inputs.include(step.inputs)
         self._warned_of: set[CustomStep] = set()
-        # Before any pass runs, because one may keep notes on itself.
+        # Describe the options before any pass runs, because a pass may modify its own attributes.
         self._described = [described(step.options) for step in self._steps]
 
     def into_shared(self, built_in: Sequence[Pass]) -> list[Pass]:
-        """By default a pass runs on the float model, after `fuse`."""
+        """Returns the shared passes with the user's inserted. The default place is after `fuse`."""
         passes = arrange(built_in, SHARED, self._steps)
         for step in takewhile(lambda step: step.name != "quantize", passes):
             if isinstance(step, CustomStep):
@@ -49,12 +49,12 @@ class CustomPasses:
         return arrange(built_in, PER_TARGET, self._steps)
 
     def forget_changes(self) -> None:
-        """Start a new run through the passes."""
+        """Resets the record of which passes changed the program, before a new run."""
         for step in self._steps:
             step.changed = None
 
     def warn_of_idle(self, planning: bool) -> None:
-        """Warn, once each, of the passes that have run and changed nothing."""
+        """Warns once about each pass that has run and changed nothing."""
         for step in self._steps:
             if step.changed is False and step not in self._warned_of:
                 self._warned_of.add(step)
@@ -66,7 +66,7 @@ class CustomPasses:
                 )
 
     def describe(self) -> list[dict[str, Any]]:
-        """For the manifest."""
+        """Returns the passes as the manifest records them."""
         return [
             {"pass": step.name, "options": options, step.side: step.anchor, "changes_model": step.means_to_change}
             for step, options in zip(self._steps, self._described, strict=True)
@@ -74,12 +74,12 @@ class CustomPasses:
 
     @cached_property
     def key(self) -> str:
-        """Changes with any pass's code, options or place, and with the files that its options name."""
+        """Returns a hash of every pass's code, options and place, and of the files that its options name."""
         return digest(self.describe(), [code_identity((type(step.inner), step.options)) for step in self._steps])
 
     @property
     def changed_by(self) -> list[str]:
-        """The passes that mean to change the model's outputs."""
+        """Returns the names of the passes that declare `changes_model`."""
         return [step.name for step in self._steps if step.means_to_change]
 
     @property
@@ -88,12 +88,12 @@ class CustomPasses:
 
     @property
     def calibrated_by(self) -> list[str]:
-        """The passes that have asked for calibration data so far."""
+        """Returns the names of the passes that have asked for calibration data so far."""
         return [step.name for step in self._steps if step.calibrates]
 
     @contextmanager
     def naming_faults(self) -> Iterator[None]:
-        """A lazy weight fails when it is read, long after its pass. This names the pass and the node."""
+        """Names the pass and node behind a lazy weight that fails, since it is read long after the pass has run."""
         try:
             yield
         except Exception as error:

@@ -11,9 +11,9 @@ from llmc.compiler.weights import Weight
 
 
 def same_program(before: Program, after: Program, read_weights: bool) -> bool:
-    """Return whether the two have the same stages, nodes and weights.
+    """Returns whether two programs have the same stages, nodes and weights.
 
-    With `read_weights`, a new weight that holds the old values is no change. Reading stops at the first difference.
+    With `read_weights`, a new weight with the old values counts as unchanged. Reading stops at the first difference.
     """
     (old_structure, old), (new_structure, new) = _parts(before), _parts(after)
     pairs = zip(old, new, strict=True)
@@ -21,7 +21,7 @@ def same_program(before: Program, after: Program, read_weights: bool) -> bool:
 
 
 def _parts(program: Program) -> tuple[list[Any], list[Weight]]:
-    """Return all but the weights' values, and the distinct weights in the order of their first use."""
+    """Returns the program's structure without weight values, and its distinct weights in order of first use."""
     weights: dict[Weight, int] = {}
 
     def described(weight: Weight) -> Any:

@@ -18,7 +18,7 @@ from llmc.compiler.work_cache import WorkCache, digest
 
 
 def described(value: Any) -> Any:
-    """A file stands as its name and hash, and an object that JSON cannot hold as the name of its class."""
+    """Returns `value` as JSON data. A file becomes its name and hash, and an unknown object its class name."""
     match value:
         case Enum():
             return described(value.value)
@@ -46,7 +46,7 @@ def described(value: Any) -> Any:
 
 
 def named_files(value: Any) -> Iterator[Path]:
-    """Yield the files that `described` hashes."""
+    """Yields the files that `described` hashes."""
     if isinstance(value, PurePath) or (isinstance(value, str) and _is_path(value)):
         yield Path(value)
         with suppress(OSError, ValueError):
@@ -63,7 +63,7 @@ def _is_path(text: str) -> bool:
 
 
 def _described_path(path: Path) -> dict[str, str]:
-    """A folder's hash covers the files directly in it."""
+    """Returns a path's name and hash. A folder's hash covers only the files directly in it."""
     name = {"name": path.absolute().name}
     try:
         with WorkCache() as cache:
@@ -71,5 +71,5 @@ def _described_path(path: Path) -> dict[str, str]:
                 return name | {"sha256": cache.file_digest(path)}
             files = {file.name: cache.file_digest(file) for file in path.iterdir() if file.is_file()}
             return name | {"sha256": digest(files)}
-    except (OSError, ValueError):  # whether it must exist is for the pass to say
+    except (OSError, ValueError):  # the pass decides whether the path must exist
         return name

@@ -28,7 +28,7 @@ _CLASSES = dict(
 
 
 def list_passes() -> list[dict[str, Any]]:
-    """An installed pass that cannot be loaded is listed with the reason."""
+    """Returns a description of every built-in and installed pass. One that fails to load is listed with the error."""
     passes = []
     for name in _names():
         try:
@@ -39,7 +39,7 @@ def list_passes() -> list[dict[str, Any]]:
 
 
 def describe_pass(name: str) -> dict[str, Any]:
-    if name in _CLASSES:  # the export's own options set theirs
+    if name in _CLASSES:  # built-in passes have no options of their own
         return _entry(name, "shared" if name in SHARED else "target", _CLASSES[name])
     if ":" not in name and name not in _names():
         raise InputError(f"There is no pass {name!r}. {suggestion(name, _names())}")

@@ -1,4 +1,4 @@
-"""From a name and options to a pass."""
+"""Loads a pass by name, and builds it from its options."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ ENTRY_POINT_GROUP = "llmc.passes"
 
 
 def find_pass(name: str) -> type:
-    """`module:Class`, `file.py:Class` or an entry point."""
+    """Returns the pass class that `name` refers to: `module:Class`, `file.py:Class` or an entry point."""
     try:
         found = _attribute(*name.rsplit(":", 1)) if ":" in name else _entry_point(name)
     except InputError:
@@ -72,7 +72,7 @@ def _attribute(home: str, name: str) -> Any:
 
 @cache
 def _run_file(path: Path, source: bytes) -> types.ModuleType:
-    """Compiled from the source, because a cached .pyc can miss an edit made within the same second."""
+    """Runs a file as a module. It compiles the source, as a cached .pyc can miss an edit within the same second."""
     module = types.ModuleType(f"_passes_{digest(str(path), source.hex())[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -85,7 +85,7 @@ def _run_file(path: Path, source: bytes) -> types.ModuleType:
 
 
 def parameters(kind: type) -> dict[str, inspect.Parameter]:
-    """A pass's options, with their annotations resolved."""
+    """Returns a pass's options, with their annotations resolved."""
     try:
         hints = typing.get_type_hints(kind if is_dataclass(kind) else kind.__init__, include_extras=True)  # type: ignore[misc]
     except NameError:  # a type that is imported only for type checkers
@@ -112,7 +112,7 @@ def make_pass(name: str, options: Mapping[str, Any]) -> Any:
 
 
 def _checked(name: str, parameter: inspect.Parameter, value: Any) -> Any:
-    # Inside a tuple, because pydantic takes no settings for a bare dataclass.
+    # Wrap the type in a tuple, because pydantic rejects a config for a bare dataclass.
     wrapped: Any = types.GenericAlias(tuple, parameter.annotation)
     try:
         return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True)).validate_python((value,))[0]

@@ -12,7 +12,7 @@ from llmc.inputs.values import suggestion
 
 
 def check_places(steps: Sequence[CustomStep], of_targets: Iterable[str]) -> None:
-    """`of_targets` are the names of the chosen targets' own passes."""
+    """Raises if a pass's name or place is invalid. `of_targets` names the chosen targets' own passes."""
     built_in = dict.fromkeys([*BUILT_IN, *of_targets])
     names = [step.name for step in steps]
     for step in steps:
@@ -34,7 +34,7 @@ def check_places(steps: Sequence[CustomStep], of_targets: Iterable[str]) -> None
 
 
 def arrange(built_in: Sequence[Pass], usual: Sequence[str], steps: Sequence[CustomStep]) -> list[Pass]:
-    """A name of `usual` that this export leaves out still marks the place where it would have run."""
+    """Returns the built-in passes with the user's inserted. A skipped pass of `usual` can still be an anchor."""
     places: list[tuple[str, Pass | None]] = [(step.name, step) for step in built_in]
     following = len(places)
     for name in reversed(usual):

@@ -37,10 +37,10 @@ class CustomStep(Pass):
         self.source_files = _source_file(type(self.inner))
         self.inputs = InputFiles()  # the files that its options name
         self.inputs.add(*named_files(self.options))
-        self.after_quantize = True  # until it is placed before
+        self.after_quantize = True  # cleared if the pass is placed before `quantize`
         self.changed: bool | None = None  # whether it has changed the program; None until it has run
         self.calibrates = False  # known once it has run
-        self.made: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # the lazy weights that it added, and where
+        self.made: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # each lazy weight that it added -> its node
 
     @property
     def name(self) -> str:
@@ -55,7 +55,7 @@ class CustomStep(Pass):
         return bool(getattr(self.inner, "changes_model", False))
 
     def _place(self, spec: PassSpec) -> tuple[str, str]:
-        """The recipe's choice, else the class's."""
+        """Returns ("before" or "after", the anchor's name), from the recipe or else from the class."""
         sides = ("before", "after")
         places = [(side, getattr(spec, side)) for side in sides if getattr(spec, side)] or [
             (side, getattr(self.inner, side))
@@ -111,7 +111,7 @@ class CustomStep(Pass):
         try:
             yield
         except Error as error:
-            if not isinstance(error, GraphError):  # the pipeline names the pass in those
+            if not isinstance(error, GraphError):  # the pipeline already names the pass in a GraphError
                 error.args = (f"Pass {self.name}{place_of(error) if at_node else ''}: {error}",)
             raise
 

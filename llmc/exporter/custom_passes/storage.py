@@ -1,6 +1,6 @@
 """Checks that the targets can store the weights of a user's pass exactly.
 
-Targets pack integers and scales unchecked, so a slip here would only show as noise.
+Targets pack integers and scales without checking them, so a mistake would otherwise show only as lost accuracy.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from llmc.passes.quantize.formats import check_grid
 
 
 def stored_parts(weight: Weight) -> Iterator[Weight]:
-    """Yield the weights that a slice or stack is made of, or else the weight itself."""
+    """Yields the weights that a slice or stack is made of, or else the weight itself."""
     for source, _, _ in getattr(weight, "spans", ()):
         yield from stored_parts(source)
     if not hasattr(weight, "spans"):
@@ -25,7 +25,7 @@ def stored_parts(weight: Weight) -> Iterator[Weight]:
 
 
 def check_format(node: Node, role: str, weight: Weight, capabilities: Capabilities, final: bool) -> None:
-    """Refuse a format that a target lacks. It reads nothing. `final` means that `quantize` has already run."""
+    """Raises if a target lacks the weight's format. It reads no values. `final` means that `quantize` has run."""
     is_matrix = role in node.matrices
     if isinstance(weight, QuantizedWeight):
         if not is_matrix:
@@ -42,7 +42,7 @@ def check_format(node: Node, role: str, weight: Weight, capabilities: Capabiliti
 
 
 def off_grid(weight: QuantizedWeight, capabilities: Capabilities) -> str | None:
-    """Return the first way in which a weight's values break its grid's rules. It reads a tile at a time."""
+    """Returns the first way in which a weight's values break its grid's rules, or None. It reads tile by tile."""
     if type(weight) is RoundedWeight and type(weight.grid) is Grid:
         return None
     problems = (_tile_off_grid(weight, start, stop, capabilities) for start, stop in weight.tiles())
@@ -50,7 +50,7 @@ def off_grid(weight: QuantizedWeight, capabilities: Capabilities) -> str | None:
 
 
 def _tile_off_grid(weight: QuantizedWeight, start: int, stop: int, capabilities: Capabilities) -> str | None:
-    # Rebuilt from its fields, because targets know nothing of what a subclass of Grid changes.
+    # Use a plain Grid, because targets ignore whatever a subclass overrides.
     grid = Grid(**{name: getattr(weight.grid, name) for name in Grid.__dataclass_fields__})
     rows, columns = stop - start, weight.shape[1]
     integers, scales = weight.read_quantized(start, stop)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from llmc.targets.base import Job
 
 _TRIES = 3
-_TRANSFERS = 2  # at once, however many jobs are running: each holds a few pieces in the exporter's memory
+_TRANSFERS = 2  # concurrent transfers, limited because each holds a few pieces in the exporter's memory
 _POLL_SECONDS = 0.2
 _SURVEY_SECONDS = 120
 _CLOSE_SECONDS = 5
@@ -34,7 +34,7 @@ _logger = logging.getLogger("llmc")
 
 
 def check_cluster(options: ExportOptions) -> None:
-    """Refuses a cluster that cannot be reached, or whose nodes would not write what this machine does."""
+    """Raises if the cluster is unreachable, or if a node's software differs from this machine's."""
     if options.ray is None:
         return
     packages = [package for target in options.targets for package in target_packages(target)]
@@ -77,7 +77,7 @@ def _last_line(error: Exception) -> str:
 
 
 class Cluster:
-    """Each try at a job is an actor, which keeps the job's files on its node and runs the same worker as here."""
+    """Runs jobs on Ray. Each attempt is an actor that holds the job's files on its node and runs the usual worker."""
 
     def __init__(self, ray: ModuleType, packages: Sequence[str], time_limit: float, stop: threading.Event) -> None:
         self._ray, self._packages, self._time_limit, self._stop = ray, packages, time_limit, stop
@@ -89,7 +89,7 @@ class Cluster:
         return int(sum(node["Resources"]["CPU"] for node in _working_nodes(self._ray)))
 
     def run(self, title: str, job: Job, folder: Path) -> Outcome:
-        """As `run_worker` does, with `folder` copied to a node and the job's `makes` copied back."""
+        """Runs a job like `run_worker`, copying `folder` to a node and the job's `makes` back."""
         files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
         for tried in range(1, _TRIES + 1):
             actor = self._actors.options(memory=job.memory or None).remote()
@@ -126,7 +126,7 @@ class Cluster:
         return outcome
 
     def _wait_for_a_node(self, opened: Any, title: str, job: Job) -> None:
-        """A busy cluster is waited for. One with no node large enough gets the time limit to grow one."""
+        """Waits for the actor to start: indefinitely on a busy cluster, or up to the time limit if no node fits."""
         deadline = None
         while not self._is_ready(opened):
             if any(node["Resources"].get("memory", 0) >= job.memory for node in _working_nodes(self._ray)):

@@ -20,7 +20,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @contextmanager
 def connected(address: str) -> Iterator[ModuleType]:
-    """Gives the `ray` module. A connection that the caller's program has made is used, and left open."""
+    """Connects to Ray and yields its module. If the caller is already connected, that is reused and left open."""
     place = _host_and_port(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Ray reads these on import. By default it tries for minutes, and swaps a loopback address for the public one.

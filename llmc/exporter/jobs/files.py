@@ -14,7 +14,7 @@ def copy(source: Path, destination: Path) -> None:
 
 
 def link(source: Path, destination: Path) -> None:
-    """For a file that is only read. Some file systems have no links."""
+    """Hard-links a file that will only be read, or copies it if the file system cannot."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, destination)

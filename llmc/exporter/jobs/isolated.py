@@ -26,7 +26,7 @@ _KIND = "job"
 
 
 class IsolatedJobs:
-    """One target's. `run` may be called from `at_once` threads, and gives up once `slots` are stopped."""
+    """Runs one target's isolated jobs. Up to `at_once` threads may call `run`, which aborts once `slots` stop."""
 
     def __init__(
         self, target: str, jobs: Sequence[Job], options: ExportOptions, cache: WorkCache, slots: Slots

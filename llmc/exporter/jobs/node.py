@@ -1,4 +1,4 @@
-"""What runs on a node of a cluster. It reads nothing of the exporter's disk: every file comes and goes in pieces."""
+"""The code that runs on a cluster's node. It needs no shared disk: files are sent and fetched in pieces."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ PIECE_BYTES = 8 * 2**20
 
 
 def software(packages: Sequence[str]) -> dict[str, str | None]:
-    """What a node must have in common with the exporter, to write the same bytes."""
+    """Returns the versions that a node must share with the exporter to write the same bytes."""
     versions = installed_versions(packages)
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "llmc": f"{__version__} (source {source_identity()[:8]})",
-        # A local part tells builds of one release apart, such as torch for CPUs and for CUDA.
+        # Ignore the local version (after "+"), which only separates builds such as torch for CPU and for CUDA.
         **{name: version and version.partition("+")[0] for name, version in versions.items()},
     }
 
 
 class NodeJob:
-    """One try at one job. If its process is killed, the next user of the node's cache clears its folder."""
+    """One attempt at one job. If its process is killed, the next user of the node's work cache clears its folder."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()
@@ -53,7 +53,7 @@ class NodeJob:
             return outcome
 
     def read(self, file: str, offset: int) -> bytes | None:
-        """None for a file that the job did not write."""
+        """Returns the piece of an output file at `offset`, or None if the job did not write that file."""
         path = self._folder / worker.WORK / file
         if not path.is_file():
             return None
@@ -62,7 +62,7 @@ class NodeJob:
             return source.read(PIECE_BYTES)
 
     def close(self) -> None:
-        """May be called during `run`, which it ends."""
+        """Removes the job's folder, first stopping `run` if it is in progress."""
         self._stop.set()
         with self._running:
             self._stack.close()

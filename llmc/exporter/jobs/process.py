@@ -1,4 +1,4 @@
-"""Runs one worker on this machine, and turns how it ended into an error."""
+"""Runs one worker on this machine, and turns a failure, crash or timeout into an error."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ KEPT = "Finished jobs are kept, so a rerun carries on from here."
 
 @dataclass(frozen=True)
 class Outcome:
-    log: str  # its end
-    result: dict[str, Any] | None  # None when the worker did not live to report
-    status: int | None  # None when it passed its time limit
+    log: str  # the tail of the worker's log
+    result: dict[str, Any] | None  # None if the worker died before reporting
+    status: int | None  # the exit status; None after a timeout
 
     @property
     def succeeded(self) -> bool:
@@ -37,7 +37,7 @@ class Outcome:
 
     @property
     def killed(self) -> bool:
-        """By something outside it, which another try may escape."""
+        """Returns whether SIGKILL or SIGTERM ended the worker, in which case a retry may succeed."""
         return self.result is None and self.status in (-9, -15)
 
     def report(self, title: str, time_limit: float) -> None:
@@ -52,7 +52,7 @@ class Outcome:
         for module, name in self.result["classes"]:
             kind = getattr(sys.modules.get(module), name, None)
             if isinstance(kind, type) and issubclass(kind, Error):
-                # Not called, because a subclass may take other arguments.
+                # Bypass `__init__`, because a subclass may take other arguments.
                 raise kind.__new__(kind, f"The {title} failed: {self.result['message']}")
         raise Error(f"The {title} failed: {self.result['classes'][0][1]}: {self.result['message']}\n{KEPT}{log}")
 
@@ -67,7 +67,7 @@ class Outcome:
 
 
 def run_worker(folder: Path, makes: Iterable[str], time_limit: float, stop: threading.Event) -> Outcome:
-    """`folder` is laid out as `worker` describes. No process of the job is left when this returns or raises."""
+    """Runs the job in `folder`, laid out as `worker` describes. It leaves no process behind, even if it raises."""
     (folder / worker.PATHS).write_text(json.dumps([str(Path(entry).absolute()) for entry in sys.path]))
     for file in makes:
         (folder / worker.WORK / file).parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from llmc.targets.base import Job
 
 _WORKER_OVERHEAD = 32 * MIB  # the guard process, and the tiles that the exporter writes out for the worker
-_RAY_CLIENT = 128 * MIB  # Ray's libraries, and the pieces of files on their way
+_RAY_CLIENT = 128 * MIB  # Ray's libraries, and file pieces in transit
 
 
 def run_jobs(
@@ -38,9 +38,9 @@ def run_jobs(
     progress: Progress,
     disk: WrittenFolder | None = None,
 ) -> dict[str, float]:
-    """Leaves every job's `makes` in `folder`, and gives each job's seconds. The first failure stops the other jobs.
+    """Runs the jobs into `folder`, and returns each one's seconds. The first failure stops the others.
 
-    `disk` is how messages name `folder`, if it fills up.
+    `disk` names `folder` in the error for a full disk.
     """
     _check_order(name, jobs)
     folder.mkdir(exist_ok=True)
@@ -75,7 +75,7 @@ def run_jobs(
 
 
 def jobs_memory(jobs: Sequence[Job], workers: int, options: ExportOptions) -> int:
-    """The predicted peak on top of the exporter's own."""
+    """Returns the jobs' predicted peak memory, on top of the exporter's own."""
 
     def peak(job: Job) -> int:
         if not job.isolated:

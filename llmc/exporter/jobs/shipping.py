@@ -1,7 +1,7 @@
-"""Makes a job independent of this process and this machine.
+"""Serializes a job so that it can run in another process or on another machine.
 
-A lazy weight may hold a user's lambda and the path of a local checkpoint. So the worker gets each weight's values in a
-side file, behind a weight that looks the same. Slices and stacks stay views of those.
+A lazy weight may hold a user's lambda or the path of a local checkpoint. So its values go into a side file, and the
+worker gets a stand-in weight that reads from there. Slices and stacks remain views of those stand-ins.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ from llmc.compiler.weights.views import is_view
 class Shipment:
     pickled: bytes
     weights: dict[str, Weight]  # by the name of the side file
-    labels: list[Any]  # what a graph's key leaves out, and a target may still write into its files
+    labels: list[Any]  # for the job's cache key: metadata that a graph's key omits, but a target may write
 
 
 def pack(run: Callable[[Path], None]) -> Shipment:
-    """Reads no weight."""
+    """Pickles a job's function, with references in place of its weights. It reads no weight."""
     output = io.BytesIO()
     pickler = _Pickler(output)
     pickler.dump(run)
@@ -70,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class ShippedWeight(Weight):
-    """Its file holds float32 rows."""
+    """A float weight in a side file, stored as float32 rows."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], name: str, key: str, bits: int) -> None:
         self.shape, self.name, self.key, self.bits = shape, name, key, bits
@@ -84,7 +84,7 @@ class ShippedWeight(Weight):
 
 
 class ShippedQuantizedWeight(QuantizedWeight):
-    """Its file holds all the integers, a byte each, and then the float32 scales."""
+    """A quantized weight in a side file: all the integers, one byte each, and then the float32 scales."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], name: str, key: str, grid: Grid) -> None:
         super().__init__(shape, grid, name)
@@ -117,7 +117,7 @@ def _bytes(values: Tensor, dtype: torch.dtype) -> memoryview:
 
 
 class SideFiles:
-    """Writes a weight when the first job wants it, and deletes it after the last. Shapes and chips share weights."""
+    """The weights' side files, which jobs share. Each is written for its first job and deleted after its last."""
 
     def __init__(self, folder: Path, shipments: Iterable[Shipment]) -> None:
         self._folder = folder

@@ -1,12 +1,12 @@
-"""The two processes of an isolated job. It is run by its path, with a job's folder:
+"""The worker and guard processes of an isolated job. This file is run as a script, on a job's folder:
 
     job.pickle  weights/   the job, as `shipping` wrote it
-    work/                  what the job is given: it holds `needs`, and gets `makes`
+    work/                  the job's working folder: it starts with `needs`, and receives `makes`
     paths.json             the exporter's import path
     result.json            what the worker reported
 
-The worker first starts a guard, which ends it and its children when the exporter goes. A thread could not do that,
-because a vendor's compiler may hold the interpreter's lock for as long as it hangs.
+The worker first starts a guard, which kills it and its children when the exporter exits. A thread could not do that,
+because a hung vendor compiler may hold the GIL.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def command(role: str, argument: Path | int) -> list[str]:
 
 
 def kill_family(worker: int) -> None:
-    """Ends a worker, its descendants, and its process group, which still holds those whose parent has gone."""
+    """Kills a worker, its descendants, and its process group, which includes orphaned descendants."""
     with suppress(psutil.Error):
         head = psutil.Process(worker)
         for process in (*head.children(recursive=True), head):

@@ -19,17 +19,17 @@ from llmc.passes.quantize.sensitivity import SENSITIVITY_TOKENS
 from llmc.verification.lowering import checking_of, probe_windows
 
 _PER_FLOP = 1.2e-11
-_PER_ACTIVATION = 2e-9  # one node's value for one token, element by element
-_PER_READ = 2e-9  # a weight, read and widened to float32
-_PER_ROUNDING = 4e-9  # a weight, read and rounded
-_PER_FITTING = 1e-7  # a weight, in GPTQ's search
-_PER_VENDOR_FITTING = 1e-6  # a weight, in a target's own method; measured on NNCF
+_PER_ACTIVATION = 2e-9  # per element of a node's value, per token
+_PER_READ = 2e-9  # per weight read and widened to float32
+_PER_ROUNDING = 4e-9  # per weight read and rounded
+_PER_FITTING = 1e-7  # per weight in GPTQ's search
+_PER_VENDOR_FITTING = 1e-6  # per weight in a target's own method; measured on NNCF
 _PER_LOGIT = 2.5e-8  # in all of the check's comparisons
 _PER_LOADED_NODE = 5e-4
 _PER_HASHED_BYTE = 1e-9
-_BFLOAT16_SHARE = 0.4  # of float32's time, with instructions for it
+_BFLOAT16_SHARE = 0.4  # of float32's time, on a CPU with bfloat16 instructions
 _SERIAL_SHARE = 0.15  # of torch's work, which more cores do not shorten
-_OPENING_TOKENS = 400  # that a measuring pass adds to its own
+_OPENING_TOKENS = 400  # the tokens that a range-measuring pass runs besides its calibration tokens
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def plan_seconds(
 
 
 def _forward(graph: Graph, tokens: int, per_weight: float = _PER_READ) -> _Work:
-    """One pass of the interpreter."""
+    """Returns the work of one forward pass in the interpreter."""
     matrices = sum(node.weight.size for node in graph.find("linear"))
     values = sum(node.size for node in graph if not node.is_table and node.op != "reshape")
     return _Work(2 * tokens * matrices * _PER_FLOP, tokens * values * _PER_ACTIVATION + matrices * per_weight)
@@ -97,7 +97,7 @@ def _quantizing(graph: Graph, options: ExportOptions, tokens: int, mixes_precisi
 
 
 def _measuring(graph: Graph, item: Lowered, tokens: int) -> _Work:
-    """The passes that find a target's activation ranges."""
+    """Returns the work of the passes that measure a target's activation ranges."""
     work = _Work()
     for step in item.target.passes():
         if isinstance(step, ShrinkFirstToken | BalanceCache | ObserveRanges | HalfSafety):
@@ -112,7 +112,7 @@ def _jobs(item: Lowered, at_once: int) -> float:
 
 
 def _checking(item: Lowered) -> _Work:
-    """The interpreter, the engine's own products and loads, and the comparisons of logits."""
+    """Returns the work of checking one target: the interpreter, the engine, and the comparisons of logits."""
     tokens, work = probe_windows(item.target)[-1].end, _Work()
     for stage in item.program.stages:
         loads = (len(stage.shapes) + 2) * len(stage.graph.nodes) * _PER_LOADED_NODE

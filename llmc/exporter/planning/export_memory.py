@@ -1,4 +1,4 @@
-"""Predicts each phase's peak: what the process holds now, measured, plus what the phase adds, from shapes alone."""
+"""Predicts each phase's peak memory: the process's measured size, plus what the phase adds, computed from shapes."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ _CGROUP_FILES = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
-# What the two timings below take on the machine that the time estimate was fitted on.
+# The times of the two benchmarks below on the reference machine, where the time estimate was fitted.
 _REFERENCE_LOOP_SECONDS, _REFERENCE_PRODUCT_SECONDS = 1.4e-3, 1.35e-3
 
 
@@ -34,14 +34,14 @@ def resident_memory() -> int:
 
 
 def free_memory() -> int:
-    """What this process could still take, within any container's limit."""
+    """Returns the bytes that this process could still allocate, within any container's limit."""
     return min([psutil.virtual_memory().available, *cgroup_headroom()])
 
 
 def cgroup_headroom(
     membership: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """The bytes left under the limit of this process's group, and of each group above it."""
+    """Yields the bytes left under the limit of this process's cgroup, and of each ancestor."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         for controller in _CGROUP_FILES.keys() & controllers.split(","):
@@ -85,7 +85,7 @@ def product_slowness() -> float:
 
 
 def _least_seconds(work: Callable[[], object]) -> float:
-    """The best of several short runs is one that no other process interrupted."""
+    """Returns the fastest of several short runs, which is the least disturbed by other processes."""
     seconds = []
     for _ in range(10):
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The size of a target's files on the chip that needs most of them, which is what `--max-size` limits."""
+"""A target's packed size on the chip where it is largest, which is what `--max-size` limits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from llmc.runtime.self_test.probe import probe_bytes
 
 
 def packed_size(entry: TargetEntry, sizes: Mapping[str, int]) -> int:
-    """Returns the most that `llmc pack` keeps for one chip, of the files whose sizes are given."""
+    """Returns the largest total of `sizes` that `llmc pack` would keep for any one chip."""
     chips: list[str | None] = [*chips_of(entry)]
     return max(sum(sizes[name] for name in select_files(entry, sizes, chip)) for chip in chips or [None])
 

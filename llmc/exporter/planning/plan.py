@@ -56,7 +56,7 @@ class TargetPlan:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes resident in llmc and its children."""
+    """The predicted resident bytes of llmc and its child processes, and the settings chosen to fit them."""
 
     phases: dict[str, int]
     at_start: int
@@ -85,12 +85,12 @@ class Plan:
     download_bytes: int
     memory: MemoryPlan
     max_memory: int | None
-    spare_bytes: int  # of --max-size, to spend on more bits
+    spare_bytes: int  # the bytes left under --max-size, to spend on higher precision
     phase_seconds: dict[str, float] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
-        """The estimated time from an empty cache, without a download."""
+        """Returns the estimated time with an empty work cache, excluding any download."""
         return round(sum(self.phase_seconds.values()), 1)
 
     @property

@@ -1,4 +1,4 @@
-"""Everything that an export does before it reads a weight: it ends in a plan, or in the reason why not."""
+"""Everything that an export does before it reads a weight. It produces a plan, or an error."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def trace_model(checkpoint: Checkpoint, options: ExportOptions, file_digest: Cal
 def prepare(
     options: ExportOptions, cache: WorkCache, monitor: Monitor, text_folder: Path, file_digest: Callable[[Path], str]
 ) -> Preparation:
-    """The cheapest checks come first. It leaves the bundle's tokenizer files in `text_folder`."""
+    """Checks the options (cheapest first), traces and plans. It writes the tokenizer files to `text_folder`."""
     if options.output is not None and not options.dry_run:
         _check_output(options.output, options, cache)
     cache.inputs.add(*_named_inputs(options))
@@ -126,7 +126,7 @@ def prepare(
         certain = certain or scales_cache or bool(custom.calibrated_by) or context.capabilities.half_activations
         loaded, tokens = [], 0
         if certain and options.calibration != "none":
-            # A dry run from a config alone has no tokenizer, so it plans for the most that could be asked.
+            # A dry run from a config alone has no tokenizer, so it plans for the full number of tokens.
             loaded = sequences() if Tokenizer.exists(text_folder) or not options.dry_run else []
             tokens = sum(map(len, loaded)) or options.calibration_tokens or calibration_set.DEFAULT_TOKENS
         release_memory()
@@ -176,14 +176,14 @@ def _check_output(output: Path, options: ExportOptions, cache: WorkCache) -> Non
 
 
 def _named_inputs(options: ExportOptions) -> list[Path]:
-    """Return the files that options name, those of the model and the passes aside."""
+    """Returns the files that the options name, other than those of the model and the passes."""
     paths = [] if options.calibration == "none" else calibration_paths(options.calibration)
     declared = [option.file(options) for option in Catalog(options.targets).options.values()]
     return [path for path in (*paths, options.preformatter, *declared) if path]
 
 
 def _new_files(compiled: Compilation, text_folder: Path, output: Path) -> list[str]:
-    """Return the names that the bundle will take, as far as the plan knows them."""
+    """Returns the paths that the new bundle will occupy, as far as the plan knows them."""
     text = [path.relative_to(text_folder).as_posix() for path in text_folder.rglob("*") if path.is_file()]
     made = [item.target.path(file) for item in compiled.lowered for job in item.build.jobs for file in job.makes]
     # `Target.finish` may add any file, so a target that the old bundle lacks takes its whole folder.

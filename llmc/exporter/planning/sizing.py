@@ -54,7 +54,7 @@ def _source(weight: Weight) -> Weight:
 def spend_max_size(
     options: ExportOptions, plain: Compilation, text_folder: Path, rehearse: Callable[[int], Compilation]
 ) -> tuple[int, Compilation]:
-    """The bytes that more bits may take, and the planned compilation that takes them."""
+    """Returns the bytes of --max-size to spend on higher precision, and the planned compilation that spends them."""
 
     def largest_bundle(compiled: Compilation) -> int:
         targets = (planned_packed_size(item) + item.target.text_bytes(text_folder) for item in compiled.lowered)

@@ -26,7 +26,7 @@ class Axis:
         return round(self.origin + (self.end - self.origin) * value / (self.limit or 1), 1)
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
-        """At round values."""
+        """Returns (position, label) for ticks at round values."""
         rough = (self.limit or 1) / most
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -34,7 +34,7 @@ class Axis:
 
 
 def memory_chart(report: Mapping[str, Any], numbers: Mapping[str, int]) -> dict[str, Any]:
-    """`numbers` gives each stage's row in the table below the chart."""
+    """Returns the memory chart's geometry. `numbers` gives each stage's row in the table below the chart."""
     bottom, samples = 232, report["memory"]
     marks = {"budget": report["max_memory"], "predicted": report["predicted_peak_memory"]}
     # A budget far above the need would flatten the curve.
@@ -59,7 +59,7 @@ def memory_chart(report: Mapping[str, Any], numbers: Mapping[str, int]) -> dict[
 
 
 def layer_chart(values: Sequence[tuple[int, float]]) -> dict[str, Any]:
-    """A bar for each (layer, value)."""
+    """Returns the geometry of a bar chart, with a bar for each (layer, value)."""
     bottom = 122
     y = Axis(1.08 * max(value for _, value in values), bottom, TOP)
     pitch = (RIGHT - LEFT) / len(values)

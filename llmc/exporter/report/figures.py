@@ -51,7 +51,7 @@ def make_report(
         "predicted_seconds": plan.seconds,
         "max_memory": plan.max_memory,
         "targets": targets,
-        # `error` is that of the hidden state after the layer, relative to its size. Only calibration measures it.
+        # `error` is the relative error of the hidden state after the layer. Only calibration measures it.
         "layers": [{**row, "error": errors.get(row["layer"])} for row in _layers(compiled)],
         "stages": monitor.stages,
         "memory": monitor.samples,

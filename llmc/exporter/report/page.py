@@ -43,7 +43,7 @@ def render_report(report: Mapping[str, Any]) -> str:
 
 
 def _stage_totals(stages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A stage that ran several times gets one row."""
+    """Returns one row per stage name, adding up a stage that ran several times."""
     totals: dict[str, dict[str, Any]] = {}
     for stage in stages:
         total = totals.setdefault(stage["name"], {"name": stage["name"], "seconds": 0, "peak_memory": 0})
@@ -53,7 +53,7 @@ def _stage_totals(stages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _formats(layers: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, list[int]]]:
-    """matrix -> storage -> the layers that use it"""
+    """Returns the layers that use each format, as {matrix: {storage: layers}}."""
     found: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row in layers:
         for matrix, storage in row["formats"].items():
@@ -62,7 +62,7 @@ def _formats(layers: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, list[in
 
 
 def _ranges(numbers: Sequence[int]) -> str:
-    """Runs of consecutive numbers stand as their two ends."""
+    """Formats numbers with consecutive runs collapsed into ranges."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
