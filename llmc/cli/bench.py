@@ -26,9 +26,9 @@ log = logging.getLogger("llmc")
 def command(
     bundle: str, prompt_tokens: int | None, new_tokens: int | None, runs: int, as_json: bool, **options: Any
 ) -> None:
-    """Measure BUNDLE's load time, prefill, first token, decode and memory.
+    """Measure BUNDLE's load time, prefill speed, time to first token, decode speed and memory.
 
-    Each run is a greedy reply to a new random prompt, with drafting off. The figures are medians.
+    Each run is a greedy reply to a new random prompt, without speculative decoding. The figures are medians.
     """
     from llmc.runtime.benchmark import choose_lengths, peak_memory, time_generation
     from llmc.runtime.bundle import Bundle

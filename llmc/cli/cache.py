@@ -53,7 +53,7 @@ def command(context: click.Context, each_entry: bool, as_json: bool) -> None:
 def prune(
     context: click.Context, max_size: str | None, older_than: str | None, everything: bool, as_json: bool
 ) -> None:
-    """Remove entries. Those that a running export is using stay."""
+    """Remove cache entries, except those that a running export is using."""
     from llmc.compiler.work_cache import WorkCache
     from llmc.inputs.values import seconds
     from llmc.units import parse_size

@@ -34,7 +34,7 @@ HELP = """\
 /exit          leave, as Ctrl-D does
 Ctrl-C stops a reply. End a line with a backslash to continue it."""
 
-_LINE_COST = 16  # counted for each continued line, so that endless empty ones are refused soon too
+_LINE_COST = 16  # added per continued line, so that a stream of empty ones also reaches the limit soon
 
 
 @click.command("chat")
@@ -54,7 +54,7 @@ def command(
     session = llmc.load(bundle, **pop_session_options(options))
     use_prompt_cache(session, prompt_cache, system)
     chat = Chat(session, system)
-    session.generate([0], **options).close()  # refuses a bad setting now, not after each message
+    session.generate([0], **options).close()  # reject a bad setting now, rather than after each message
     interactive = sys.stdin.isatty()
     if interactive:
         click.echo("Type a message, or /help. Ctrl-C stops a reply and Ctrl-D leaves.", err=True)
@@ -79,7 +79,7 @@ def command(
 
 
 def _obey(line: str, chat: Chat, last_reply: Generation | None) -> bool:
-    """Carries out a slash command. Any other line, such as a path, is a message."""
+    """Runs `line` if it is a slash command, and returns whether it was. Any other line, even a path, is a message."""
     name, _, argument = line.partition(" ")
     if line == "/help":
         answer = HELP
@@ -127,7 +127,7 @@ def _read_messages(interactive: bool) -> Iterator[str]:
 
 
 def _read_line(prompt: str, limit: int) -> str:
-    """Returns a typed line, or with no prompt a piped one, which is read no further than `limit` characters."""
+    """Returns one line: typed at `prompt`, or piped if `prompt` is empty. A piped line over `limit` is an error."""
     try:
         line = _read_typed(prompt) if prompt else sys.stdin.readline(max(limit, 0) + 1)
     except UnicodeDecodeError as error:
@@ -144,5 +144,5 @@ def _read_line(prompt: str, limit: int) -> str:
 def _read_typed(prompt: str) -> str:
     if sys.stdout.isatty():
         return input(prompt)
-    click.echo(prompt, nl=False, err=True)  # standard output holds the replies alone
+    click.echo(prompt, nl=False, err=True)  # keep standard output for the replies
     return input()

@@ -15,7 +15,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 MAX_PROMPT_BYTES = 16_000_000
 SESSION_KEYS = ("target", "device", "offload", "threads", "static")
 
-# Control characters could drive a terminal, so text from a model or a bundle shows them as their pictures.
+# Text from a model or a bundle could control the terminal, so its control characters are shown as visible symbols.
 _CONTROL_PICTURES = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"}
 _CONTROL_PICTURES |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
 
@@ -73,7 +73,7 @@ def pop_session_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def print_json(result: Mapping[str, Any]) -> None:
-    """Writes the command's one JSON object. Numbers that are not finite become null, as JSON has no others."""
+    """Prints the command's one JSON object. NaN and infinity become null, since JSON has neither."""
     plain = json.loads(json.dumps(result, default=_to_plain), parse_constant=lambda name: None)
     click.echo(json.dumps(plain, indent=2))
     context = click.get_current_context(silent=True)
@@ -82,7 +82,7 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def write_text(text: str) -> None:
-    """Writes to standard output at once. A pipe gets the text exactly, as far as its encoding allows."""
+    """Writes to standard output and flushes. Control characters are replaced on a terminal, but not in a pipe."""
     if sys.stdout.isatty():
         text = text.replace("\r\n", "\n").translate(_CONTROL_PICTURES)
     encoding = sys.stdout.encoding or "utf-8"

@@ -39,7 +39,7 @@ class _ExportCommand(click.Command):
 
 
 def _join_shapes(args: list[str]) -> list[str]:
-    """Click has no option with a varying number of values, so `-shapes A B` becomes `-shapes A,B`."""
+    """Rewrites `-shapes A B` as `-shapes A,B`, because click has no option with a varying number of values."""
     joined: list[str] = []
     for arg in args:
         after_flag = len(joined) >= 2 and joined[-2] in _SHAPE_FLAGS

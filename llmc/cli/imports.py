@@ -1,4 +1,4 @@
-"""Makes the command start sooner. The Python API leaves its host's imports alone."""
+"""Speeds up the command's start by trimming imports. The Python API does not, since it shares its process."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _UNUSED_BY_TRACING = (
 
 @contextmanager
 def lean_imports(checkpoint_code: bool = False) -> Iterator[None]:
-    """Imports transformers as if those packages were absent, unless a checkpoint's own code might need them."""
+    """Imports transformers with the unused packages hidden, unless a checkpoint's own code might need them."""
     if "transformers" in sys.modules:
         yield
         return

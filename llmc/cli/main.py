@@ -62,7 +62,7 @@ class _Commands(click.Group):
 
     def main(self, args: Sequence[str] | None = None, **extra: Any) -> NoReturn:  # type: ignore[override]
         arguments = list(sys.argv[1:] if args is None else args)
-        # Read ahead of the parser, because its own errors must respect these two.
+        # Look for these two flags before parsing, because they also apply to the parser's own errors.
         flags = set(takewhile(lambda argument: argument != "--", arguments))
         invocation = Invocation(as_json="--json" in flags, debug="--debug" in flags)
         with _logging_to_stderr(invocation.debug):
@@ -79,7 +79,7 @@ class _Commands(click.Group):
         except BrokenPipeError as error:
             if not _stdout_is_closed():
                 raise Error(f"A process that llmc started has gone away: {error}. Run the command again.") from error
-            # The reader has what it wanted. Python flushes once more on exit, which must not fail again.
+            # The reader closed the pipe, as `head` does. Redirect stdout, so that Python's flush on exit succeeds.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return EXIT_BROKEN_PIPE
         return result
@@ -136,7 +136,7 @@ def _explain(error: BaseException) -> tuple[str, int]:
 
 
 class _StderrHandler(logging.Handler):
-    """Looks up standard error at each message, because a progress bar may have wrapped it."""
+    """Logs to the current `sys.stderr`, looked up at each message because a progress bar may have wrapped it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""

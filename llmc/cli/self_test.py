@@ -13,7 +13,7 @@ _ROW = "{:<11}{:<8}{:<13}{:>9}{:>8}{:>10}{:>10}  {}\n"
 
 
 def run_self_test(bundle: str, as_json: bool, placement: dict[str, Any]) -> None:
-    """Each row is printed as its graph ends, so that a driver's crash shows where it came."""
+    """Runs the self-test, printing each row as its graph finishes, so that a driver crash can be located."""
     heading = [_ROW.format("stage", "layers", "shape", "error", "limit", "load ms", "step ms", "result")]
 
     def show(outcome: Outcome) -> None:

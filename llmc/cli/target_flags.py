@@ -13,7 +13,7 @@ _METAVARS = {int: "N", float: "X", Path: "PATH"}
 
 
 def target_flags(catalog: Catalog, present: Sequence[click.Parameter]) -> list[click.Parameter]:
-    """Return a flag for each declared option whose name is not taken by one of `present`."""
+    """Returns a flag for each declared option whose name is not taken by one of `present`."""
     taken = {*_spellings(present), *(parameter.name for parameter in present)}
     flags: list[click.Parameter] = []
     for option in catalog.options.values():
@@ -26,15 +26,15 @@ def target_flags(catalog: Catalog, present: Sequence[click.Parameter]) -> list[c
 
 
 def method_help(catalog: Catalog) -> str:
-    """Return the declared methods, as the rest of a list in the help of `--method`."""
+    """Returns the targets' own methods, formatted to continue the list in the help of `--method`."""
     methods = catalog.methods.values()
     return "".join(f", {item.name} ({item.vendor or ' and '.join(catalog.owners(item))} only)" for item in methods)
 
 
 def needs_installed_targets(args: Sequence[str], present: Sequence[click.Parameter]) -> bool:
-    """Return whether a command line has an unknown flag, or asks for help on a target that is not built in.
+    """Returns whether a command line has an unknown flag, or asks for help on a target that is not built in.
 
-    Importing an installed target can take seconds, so no other command line does it for the sake of flags.
+    Only then are installed targets imported for their flags, because that can take seconds.
     """
     words = [part for arg in takewhile(lambda arg: arg != "--", args) for part in arg.split("=", 1)]
     named = [word for flag, word in pairwise(words) if flag in ("-t", "--target")]

@@ -56,7 +56,7 @@ def command(
         from llmc.cli.imports import lean_imports
         from llmc.cli.progress import progress_display
 
-        Bundle.open(bundle)  # a wrong path should not wait for the imports
+        Bundle.open(bundle)  # report a wrong path before the slow imports
         with lean_imports(options["trust_remote_code"]):
             progress = progress_display()
         result = verify(bundle, progress=progress, **options)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def lazy_target(package: str, class_name: str) -> Callable[[str], Any]:
-    """Return a `__getattr__` that gives a package's `TARGET` from its `target` module, and so loads torch only then."""
+    """Returns a module `__getattr__` that imports the package's `TARGET` on first use, which delays loading torch."""
 
     def attribute(name: str) -> Any:
         if name != "TARGET":
@@ -26,7 +26,7 @@ def lazy_target(package: str, class_name: str) -> Callable[[str], Any]:
 
 
 def find_target(name: str) -> type[Target]:
-    """Return a built-in target, or one that an installed package lists under the entry point group `llmc.targets`."""
+    """Returns a built-in target, or one that an installed package lists under the entry point group `llmc.targets`."""
     if name in BUILT_IN_TARGETS:
         return import_module(BUILT_IN_TARGETS[name]).TARGET
     from importlib.metadata import entry_points
@@ -40,5 +40,5 @@ def find_target(name: str) -> type[Target]:
 
 
 def target_packages(name: str) -> tuple[str, ...]:
-    """Return the distributions whose versions decide what a target writes."""
+    """Returns the distributions whose versions affect what a target writes."""
     return find_target(name).packages

@@ -1,4 +1,4 @@
-"""What the exporter asks of a target."""
+"""The interface that a target implements for the exporter."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from llmc.passes.activations import BalanceCache
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
 from llmc.targets.interface import StateLayout, stage_interfaces
 
-WHOLE_TOKEN = 2**31  # for `Checking.int8_block`
+WHOLE_TOKEN = 2**31  # as `Checking.int8_block`: one scale for all of a token's values
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,25 @@ class Job:
     module-level function), and everything that affects its files must be among its arguments.
     """
 
-    name: str  # for people: "chunk0 for sm8650"
+    name: str  # shown to the user: "chunk0 for sm8650"
     run: Callable[[Path], None]
     makes: tuple[str, ...]
     needs: tuple[str, ...] = ()  # files that earlier jobs of the same target make
     isolated: bool = False  # a vendor's compiler: gets a process of its own and a time limit, and its result is cached
     memory: int = 0  # predicted peak: of the whole process tree if isolated, else on top of the exporter's own
     size: int = 0  # predicted bytes of `makes`
-    work: float = 1.0  # predicted seconds, roughly: it weighs the progress bar
-    # Of `size`, the bytes of each weight, or the bytes that belong to each named row of the plan.
+    work: float = 1.0  # rough predicted seconds, which weight the progress bar
+    # A breakdown of `size`, in bytes, by weight or by the name of a row in the plan.
     stored: Mapping[Weight | str, int] = field(default_factory=dict)
     mapped_tables: Sequence[Mapping[str, Any]] = ()  # the byte ranges of large look-up tables: see `uncache_tables`
 
 
 @dataclass(frozen=True)
 class Build:
-    """Job files are relative to the target's folder. The entry's are relative to the bundle: see `Target.path`."""
+    """A target's manifest entry, and the jobs that write its files.
+
+    The jobs' paths are relative to the target's folder. The entry's are relative to the bundle: see `Target.path`.
+    """
 
     entry: manifest.TargetEntry
     jobs: Sequence[Job]
@@ -57,21 +60,21 @@ class Build:
 class Checking:
     """How an export verifies the target on this machine."""
 
-    # The largest error of one stage against the interpreter on the same input, relative to what the stage changes.
+    # The largest error allowed for one stage against the interpreter on the same input, relative to the stage's update.
     tolerance: float
     device: str = "cpu"
-    max_tokens: int | None = None  # for an engine too slow for the usual amount
+    max_tokens: int | None = None  # shortens the probe, for a slow engine
     note: str = ""  # what was emulated, or only compiled
     runs: bool = True  # False where nothing can be run here, and `note` says why
-    # Where activations are rounded to 8 bits on the fly: the most values that share a scale. A stage that is over the
-    # tolerance may then be off by twice what such rounding causes in the interpreter.
+    # For dynamic int8 activations: the most values that share a scale. A stage over the tolerance still passes if its
+    # error is within twice what that rounding causes in the interpreter.
     int8_block: int = 0
-    cpu_stages: tuple[str, ...] = ()  # names of stages that run on the CPU, where `device` is too slow for them all
-    positions_from_mask: bool = False  # a token's position is the number of cache slots that it sees
+    cpu_stages: tuple[str, ...] = ()  # stages that run on the CPU, if `device` is too slow to run them all
+    positions_from_mask: bool = False  # the graph derives a token's position from the number of unmasked cache slots
 
 
 class Target(ABC):
-    """Each target's package calls its subclass `TARGET`. Making one refuses options that it cannot serve."""
+    """A back end. Its package exports the subclass as `TARGET`, and its constructor rejects unsupported options."""
 
     name: ClassVar[str]
     precisions: ClassVar[tuple[Precision, ...]] = tuple(Precision)
@@ -91,20 +94,20 @@ class Target(ABC):
     def capabilities(self) -> Capabilities: ...
 
     def objection(self, node: Node) -> str | None:
-        """Why the target cannot take a node whose op it has. Asked before any weight is read."""
+        """Returns why the target cannot take a node whose op it supports, or None. No weight has been read yet."""
         return None
 
     def state_layout(self) -> StateLayout:
-        """How its graphs hold state. Give it to `stage_interfaces` for the states and ports of each stage."""
+        """Returns how the target's graphs hold state. Pass it to `stage_interfaces` to get each stage's ports."""
         return StateLayout()
 
     def cache_passes(self) -> list[Pass]:
-        """What an int8 KV cache needs first. A target that offers one puts these among its `passes`."""
+        """Returns the passes that an int8 KV cache needs. A target that offers one includes them in `passes`."""
         context = max(shape.cache for shape in self.options.shapes)
         return [BalanceCache(context)] if self.options.cache_precision == "int8" else []
 
     def passes(self) -> list[Pass]:
-        """From the quantized whole model to this target's stages. A target adds its own around these."""
+        """Returns the passes that turn the quantized model into this target's stages. Override it to add others."""
         return [
             Chunk(self.options.chunks),
             SplitHead(),
@@ -114,7 +117,7 @@ class Target(ABC):
 
     @abstractmethod
     def build(self, program: Program) -> Build:
-        """Describes the files. It does no I/O, reads no weight and changes nothing: planning calls it too."""
+        """Returns the manifest entry and the jobs. Planning calls it too, so it must do no I/O and change nothing."""
 
     def finish(self, bundle: Path) -> None:  # noqa: B027
         """Called after the jobs, with the tokenizer files in place and before the manifest is written."""
@@ -133,15 +136,15 @@ class Target(ABC):
         return Checking({8: 0.05, 16: 0.02, 32: 0.001}[bits], int8_block=WHOLE_TOKEN if bits == 8 else 0)
 
     def input_files(self) -> Sequence[Path]:
-        """Return the user's files that its jobs read. The export stops if one changes."""
+        """Returns the user's files that the target's jobs read. The export stops if one changes."""
         return ()
 
     def tool_versions(self) -> dict[str, str]:
-        """For the manifest: the versions of tools that are not among `packages`."""
+        """Returns the versions of tools that are not among `packages`, for the manifest."""
         return {}
 
     def engine_memory(self, stage: Stage) -> int:
-        """Predicted bytes that the engine takes to load and run one static graph of the stage, its cache aside."""
+        """Returns the predicted bytes to load and run one static graph of the stage, excluding its KV cache."""
         return 2 * stage.weight_bytes
 
     def device_memory(self, stage: Stage) -> int:
@@ -167,15 +170,15 @@ class Target(ABC):
 def stage_entry(
     stage: Stage, graphs: Sequence[manifest.GraphFile], interface: Interface | None = None
 ) -> manifest.StageEntry:
-    """The stage as the manifest lists it. Without an `interface`, it has the ports that `LoadedGraph` describes."""
+    """Returns the stage's manifest entry. Without `interface`, it has the default ports that `LoadedGraph` lists."""
     assert stage.role != "model"
     if interface is None:
         interface = stage_interfaces(Program((stage,)), StateLayout())[stage.name]
-        if not interface.find("positions"):  # an engine may ask for them all the same
+        if not interface.find("positions"):  # an engine may take positions even if no op reads them
             interface = replace(interface, inputs=[*interface.inputs, PortEntry("positions", "positions")])
     return manifest.StageEntry(stage.name, stage.role, list(graphs), interface, stage.graph.layers, stage.weight_bytes)
 
 
 def graph_name(stage: Stage, tokens: int, cache: int) -> str:
-    """`chunk0_256t1024c`, `head1_1t`"""
+    """Returns a graph's name, such as `chunk0_256t1024c` or `head1_1t`."""
     return f"{stage.name}_{tokens}t" + (f"{cache}c" if cache else "")

@@ -1,6 +1,7 @@
-"""Lowers an op through its shared decomposition, for a target that must see the op whole until then.
+"""Lowers an op through its shared decomposition, for a target that keeps the op whole until lowering.
 
-With static activations, an op that `legalize` left whole has one range, so its parts add no grids of their own.
+With static activations, an op that `legalize` left whole has a single calibrated range, so its intermediate values are
+not quantized separately.
 """
 
 from __future__ import annotations

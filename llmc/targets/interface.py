@@ -19,7 +19,7 @@ CACHE_TYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 
 
 def balanced_grid(_source: Node) -> tuple[float, int]:
-    """The int8 scale and zero point of keys and values that `BalanceCache` has brought within -1..1."""
+    """Returns the int8 scale and zero point for keys and values that `BalanceCache` has scaled into -1..1."""
     return CACHE_HEADROOM / 127, 0
 
 
@@ -28,37 +28,37 @@ class StateLayout:
     """How a target's graphs hold state. The defaults give a dense KV cache for each layer."""
 
     dtype: Any = ""  # one of `State.dtype`; empty leaves it to the loaded graph
-    in_place: bool = False  # a step writes into the state, where the others return what they add
+    in_place: bool = False  # a step writes into the state, instead of returning the new rows
     rings: bool = False  # sliding-window layers keep only about their window
     shared: bool = False  # layers with the same keys and values keep one copy
-    grid: Callable[[Node], tuple[float, int]] = balanced_grid  # of an integer state, from the node written to it
+    grid: Callable[[Node], tuple[float, int]] = balanced_grid  # the node that is stored -> (scale, zero point)
     size: Callable[[Node], int] | None = None  # the stored head size, if the target pads it
     hidden_output: str = "hidden"  # for formats in which an output cannot share an input's name
 
 
 def value_port(name: str) -> str:
-    """The port of a graph's further input or output. The prefix keeps it apart from every other port."""
+    """Returns the port name of a graph's further input or output. The prefix avoids clashes with other ports."""
     return f"value_{name}"
 
 
 def ring_slack(window: int) -> int:
-    """How many positions a ring holds beyond its window, so that a rejected draft or an edited reply can go back."""
+    """Returns a ring's extra positions beyond its window, which allow rewinding a rejected draft or an edit."""
     return max(window // 8, min(window, 32))
 
 
 def stage_interfaces(program: Program, layout: StateLayout) -> dict[str, Interface]:
-    """The interface of each stage's static graphs, by the stage's name."""
+    """Returns the interface of each stage's static graphs, by the stage's name."""
     shapes = [shape for stage in program.with_role("chunk") for shape in stage.shapes] or [Shape(1, 1)]
     states = _states(program, layout, shapes, max(shape.tokens for shape in shapes))
     if layout.in_place and any(state.kind != "append" for state in states):
-        # With such states a late step cannot move back over cached tokens, so its padding needs room.
+        # With ring or recurrent states, a late step cannot move back over cached tokens, so its padding needs slots.
         states = [replace(state, spare=max(shape.tokens for shape in shapes)) for state in states]
     by_slot = layout.in_place and _needs_slots(program, states)
     return {stage.name: _stage_interface(stage, layout, states, by_slot) for stage in program.stages}
 
 
 def whole_interface(program: Program, layout: StateLayout, shapes: Sequence[Shape]) -> Interface:
-    """The interface of one graph with a dynamic token count, whose logits start at the row `first_kept`."""
+    """Returns the interface of the graph with a dynamic token count, whose logits start at the row `first_kept`."""
     states = _states(program, layout, shapes, flexible_step(shapes))
     inputs = [PortEntry("ids", "ids"), PortEntry("positions", "positions"), PortEntry("first_kept", "first_kept")]
     inputs += _window_ports("slot", states) if _needs_slots(program, states) else []
@@ -67,7 +67,7 @@ def whole_interface(program: Program, layout: StateLayout, shapes: Sequence[Shap
 
 
 def _states(program: Program, layout: StateLayout, shapes: Sequence[Shape], step: int) -> list[State]:
-    """Of all the nodes that share a slot, the first declares its states."""
+    """Returns the program's states. If several nodes share a slot, the first one declares them."""
     context = max(shape.cache for shape in shapes)
     states: dict[str, State] = {}
     for node in program.find():
@@ -92,7 +92,7 @@ def _state(node: Node, spec: StateSpec, layout: StateLayout, context: int, spare
 
 
 def _needs_slots(program: Program, states: Sequence[State]) -> bool:
-    """Whether the place where a token is written can differ from its row in the position tables."""
+    """Returns whether a token's KV cache slot can differ from its position, as with a ring or LongRoPE."""
     return any(state.kind == "ring" for state in states) or any(
         "position_switch" in node.traits.features(node) for node in program.find()
     )
@@ -119,7 +119,7 @@ def _stage_interface(stage: Stage, layout: StateLayout, declared: Sequence[State
 
 
 def _window_ports(role: Role, states: Sequence[State]) -> list[PortEntry]:
-    """One port for each distinct window."""
+    """Returns one port of this role for each distinct sliding window."""
     first = {state.window: state.name for state in reversed(states)}
     return [PortEntry(f"{role}_{window}" if window else role, role, first[window]) for window in sorted(first)]
 
@@ -129,7 +129,7 @@ def _state_inputs(states: Sequence[State]) -> list[PortEntry]:
 
 
 def _state_outputs(nodes: Iterable[Node], states: Sequence[State], layout: StateLayout) -> list[PortEntry]:
-    """In place, each node that keeps a state has an output for it, and all of those are the input's memory."""
+    """Returns the states' output ports. In place, each node that writes a state has one, aliasing the input."""
     writers = Counter(node.attrs["slot"] for node in nodes if node.states)
     prefix = "present" if layout.in_place else "new"
     return [

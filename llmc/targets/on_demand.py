@@ -1,4 +1,4 @@
-"""The walk shared by the targets that fuse ops: values are lowered on demand, so a rule can reach past its inputs."""
+"""The graph walk for targets that fuse ops. Values are lowered on demand, so a rule can absorb its input nodes."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ class OnDemandLowering(Generic[Value]):
     _values: dict[Node, Value] = field(init=False)
 
     def run(self, graph: Graph, x: Value, kept_rows: Callable[[Value, int], Value] | None = None) -> Value:
-        """Returns the main output. It takes further inputs from `named`, and leaves further outputs there.
+        """Lowers a graph and returns its main output. Further inputs and outputs go through `named`.
 
-        `kept_rows(vector, size)` picks the tokens whose main output is wanted. It is applied as early as it can be.
+        `kept_rows(vector, size)` picks the tokens whose main output is wanted. It is applied as early as possible.
         """
         if unfed := graph.further_inputs.keys() - self.named.keys():
             raise GraphError(f"no earlier stage gives the input {min(unfed)}")
@@ -44,5 +44,5 @@ class OnDemandLowering(Generic[Value]):
 
     def _lower(self, targets: list[Node]) -> None:
         for node in nodes_needed(targets, self._values):
-            if node.op in ("add", "linear"):  # often enough to keep the recursion shallow
+            if node.op in ("add", "linear"):  # lowering these in order keeps the recursion shallow
                 self.value(node)

@@ -7,7 +7,7 @@ from llmc.compiler.weights import Weight, origin
 from llmc.units import KIB, MIB
 
 LARGE_TABLE = 16 * MIB
-_MAPPED_AROUND_A_ROW = 80 * KIB  # Linux maps 64 KiB at a time, and some rows lie across two such blocks
+_MAPPED_AROUND_A_ROW = 80 * KIB  # Linux maps 64 KiB at a time, and some rows straddle two such blocks
 _LIVE_COPIES = 8  # of a row in float32, while it is decoded
 
 
@@ -26,7 +26,7 @@ def mapped_bytes(table: Weight, rows: int) -> int:
 
 
 def embedding_memory(stage: Stage, per_matrix_byte: float) -> int:
-    """Returns what an engine that maps its tables takes to run the embedding stage in its widest shape."""
+    """Returns the memory to run the embedding stage in its widest shape, on an engine that memory-maps its tables."""
     tokens = max((shape.tokens for shape in stage.shapes), default=1)
     tables = {node.weight for node in stage.graph.find("embedding")}
     matrices = sum(weight.nbytes for weight in stage.graph.weights if weight not in tables)

@@ -46,7 +46,7 @@ class Region:
 
 
 class WeightFiles:
-    """Each weight is stored once. A slice of one, such as a part of a tied head, refers into the same bytes."""
+    """The layout of the weight files. Each weight is stored once, and a slice of it points into the same bytes."""
 
     def __init__(self, encoding: Encoding, program: Program | None = None) -> None:
         """`program` tells which weights are large look-up tables."""
@@ -57,7 +57,7 @@ class WeightFiles:
 
     @classmethod
     def by_stage(cls, program: Program, encoding: Encoding) -> WeightFiles:
-        """A file for each stage, and `shared.bin` for what several stages read."""
+        """Returns a layout with a file for each stage, and `shared.bin` for the weights that several stages read."""
         homes: dict[Weight, str] = {}
         for stage in program.stages:
             for weight in dict.fromkeys(origin(item)[0] for item in stage.graph.weights):
@@ -108,7 +108,7 @@ class WeightFiles:
 
 
 def writing_memory(weights: Iterable[Weight]) -> int:
-    """Returns the predicted bytes of writing these weights a tile at a time."""
+    """Returns the predicted memory needed to write these weights one tile at a time."""
     tiles = (weight.size * min(weight.tile_rows, weight.rows) // weight.rows for weight in weights)
     return 12 * max([TILE_ELEMENTS, *tiles])
 

@@ -26,7 +26,7 @@ _NEGLIGIBLE = 20.0  # a score this far below another has no weight in 16 bits
 
 
 def attention(lowering: Lowering, node: Node, query: Value, key: Value, value: Value) -> Value:
-    """Query heads that share a key head become more rows of one product, so the cache is never repeated."""
+    """Lowers attention. Query heads that share a KV head become extra matmul rows, so the cache is not repeated."""
     (tokens, heads, size), states = query.shape, lowering.interface.states_in(node.attrs["slot"])
     cache = states[0].slots(lowering.shape.cache)
     (past_key, key), (past_value, value) = (_cached(lowering, *pair) for pair in zip(states, (key, value), strict=True))
@@ -34,7 +34,7 @@ def attention(lowering: Lowering, node: Node, query: Value, key: Value, value: V
     if lowering.form.static:
         query = lowering.rounded(query, peak(node.inputs[0]) * abs(node.attrs["scale"]))
     query = view(permute(query, 1, 0, 2), key.shape[0], -1, size)
-    if query.shape[1] >= size:  # the scores outweigh the cache, so it is the cache that gets copied
+    if query.shape[1] >= size:  # the scores are larger than the cache, so concatenate the cache instead
         scores = matmul(query, permute(concat([past_key, key], 1), 0, 2, 1))
         mixed = matmul(_weights(lowering, node, scores), concat([past_value, value], 1))
     else:
@@ -48,7 +48,7 @@ def attention(lowering: Lowering, node: Node, query: Value, key: Value, value: V
 
 
 def _cached(lowering: Lowering, state: State, new: Value) -> tuple[Value, Value]:
-    """Declares the state's input and output. Returns the cached part and the step's: floats [heads, slots, size]."""
+    """Declares a state's input and output. Returns its past and new rows, as floats [heads, slots, size]."""
     shape, dtype, new = state.tensor_shape(lowering.shape.cache), getattr(torch, state.dtype), permute(new, 1, 0, 2)
     past = view(lowering.input(lowering.interface.name("state_in", state), shape, dtype), *shape[1:])
     output, stored = lowering.interface.name("state_out", state), view(new, 1, *new.shape)
@@ -56,13 +56,13 @@ def _cached(lowering: Lowering, state: State, new: Value) -> tuple[Value, Value]
         lowering.outputs.setdefault(output, converted(stored, dtype))
         return converted(past, torch.float32), new
     lowering.outputs.setdefault(output, to_integers(stored, state.scale, dtype))
-    if dtype == torch.int8:  # rounded like the cached ones, so that a reply does not depend on where the steps end
+    if dtype == torch.int8:  # round them like cached rows, so that the reply does not depend on step boundaries
         new = from_integers(to_integers(new, state.scale, dtype), state.scale)
     return from_integers(past, state.scale), new
 
 
 def _weights(lowering: Lowering, node: Node, scores: Value) -> Value:
-    """From scores [key heads, rows, slots + tokens] to their softmax."""
+    """Returns the attention weights, the masked softmax of `scores` [key heads, rows, slots + tokens]."""
     state = lowering.interface.states_in(node.attrs["slot"])[0]
     largest, depth = 0.0, _FLOAT_MASK
     if lowering.form.static:
@@ -84,12 +84,12 @@ def _weights(lowering: Lowering, node: Node, scores: Value) -> Value:
         sinks = node.weights["sinks"].read()
         masked = concat([masked, constant(sinks.view(heads, 1, 1).expand(heads, tokens, 1))], 2)
         largest = max(largest, float(sinks.max()))
-    # Hidden scores may clip, as long as they stay well below every visible one.
+    # Masked scores may clip, as long as they stay well below every unmasked one.
     weights = unary("_softmax", lowering.rounded(masked, largest + _NEGLIGIBLE), -1, False)
     return view(narrow(lowering.rounded(weights, 1.0), 2, 0, span), *scores.shape)
 
 
 def _mask_bias(lowering: Lowering, name: str, span: int, depth: float) -> Value:
-    """0 where a token may look, and -depth elsewhere."""
+    """Returns the additive mask: 0 where a token may attend, and -depth elsewhere."""
     mask = lowering.input(name, (lowering.shape.tokens, span))
     return binary("mul", binary("sub", view(mask, 1, *mask.shape), 1.0), depth)

@@ -16,24 +16,24 @@ from llmc.targets.executorch.values import Value, constant
 
 @dataclass
 class Constants:
-    """`shared` is the parts of a tied table. They are named by their hash, which is how XNNPACK asks for a weight."""
+    """A file's constants. Those in `shared`, the parts of a tied table, are named by hash, as XNNPACK expects."""
 
     shared: Collection[Weight] = ()
     _read: dict[tuple[Weight, str], Sequence[Value]] = field(default_factory=dict)
 
     def floats(self, weight: Weight) -> Value:
-        """float32"""
+        """Returns the weight as a float32 constant."""
         return self._once(weight, "floats", lambda: [weight.read()])[0]
 
     def matrix(self, weight: Weight) -> Value:
-        """In the float width that the weight is stored in."""
+        """Returns the weight as a float16 or float32 constant, whichever it is stored in."""
         dtype = torch.float16 if weight.bits == 16 else torch.float32
         return self._once(weight, "matrix", lambda: _tiled(weight, lambda *rows: [weight.read_rows(*rows).to(dtype)]))[
             0
         ]
 
     def integers(self, weight: QuantizedWeight, padding: int = 0) -> Sequence[Value]:
-        """A byte for each integer, and the scales: [rows, groups], or [rows] where a row has one."""
+        """Returns the integers, one per byte, and the scales: [rows, groups], or [rows] if per channel."""
 
         def read(start: int, stop: int) -> list[Tensor]:
             integers, scales = weight.read_quantized(start, stop)
@@ -42,7 +42,10 @@ class Constants:
         return self._once(weight, f"integers+{padding}", lambda: _tiled(weight, read))
 
     def nibbles(self, weight: QuantizedWeight) -> Sequence[Value]:
-        """As `embedding_4bit` takes them: plus 8, the even column in the high half, an odd width padded. And scales."""
+        """Returns the packed integers and the scales that `embedding_4bit` takes.
+
+        Each integer is stored plus 8, with the even column in the high half of a byte. An odd width is padded.
+        """
 
         def read(start: int, stop: int) -> list[Tensor]:
             integers, scales = weight.read_quantized(start, stop)
@@ -52,7 +55,7 @@ class Constants:
         return self._once(weight, "nibbles", lambda: _tiled(weight, read))
 
     def parts(self, table: Weight) -> list[Weight]:
-        """The row ranges that an embedding table is stored in."""
+        """Returns the row slices that an embedding table is stored as."""
         return [part for part in self.shared if origin(part)[0] is table] or [table]
 
     def _once(self, weight: Weight, layout: str, read: Callable[[], Sequence[Tensor]]) -> Sequence[Value]:

@@ -21,7 +21,7 @@ _NODE_BYTES = {"xnnpack": 600, "portable": 1590, "delegate": 1500}
 
 
 def lowering_memory(stage: Stage, form: Form) -> int:
-    """The weights as they were read, their serialized copy, and the largest once more while it is packed and hashed."""
+    """Returns a worker's peak memory: the weights, their serialized copy, and temporary copies of the largest."""
     held = [_held_bytes(weight, stage, form) for weight in stage.graph.weights]
     copies = 3 if form.kernels == "delegate" else 1
     passing = max(held, default=0) * (3 if form.kernels != "portable" and stage.role != "embedding" else 1)
@@ -52,7 +52,7 @@ def embedding_bytes(stage: Stage) -> int:
 
 
 def portable_checking_seconds(program: Program) -> float:
-    """The portable kernels decode every matrix at each of the check's steps, and multiply without vector code."""
+    """Returns the check's time on the portable kernels, which decode every matrix at each step and use no SIMD."""
     stages = [stage for stage in program.stages if stage.role != "embedding"]
     return sum(stage.elements * (4e-8 + 1e-10 * max(shape.tokens for shape in stage.shapes)) for stage in stages)
 

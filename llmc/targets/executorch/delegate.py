@@ -20,7 +20,7 @@ from llmc.targets.executorch.form import XNNPACK, Form
 
 @dataclass(frozen=True)
 class Delegate:
-    """It travels to a worker as a reference. `source` hashes its module and the user's code that this imports."""
+    """The user's delegate, sent to workers by name. `source` hashes its module and the user's code that it imports."""
 
     reference: str
     source: str
@@ -28,7 +28,7 @@ class Delegate:
 
     @classmethod
     def find(cls, reference: str, form: Form) -> Delegate:
-        """Calls the function once, so that a fault in it shows before any calibration."""
+        """Loads the delegate and calls it once, so that any error appears before calibration."""
         home, _, name = reference.rpartition(":")
         if home.endswith(".py"):
             reference = f"{Path(home).resolve()}:{name}"

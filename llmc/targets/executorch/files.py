@@ -26,7 +26,7 @@ from llmc.targets.executorch.values import Method, reachable
 def write_stage(
     stage: Stage, interface: Interface, form: Form, tied: Sequence[Weight], delegate: Delegate | None, folder: Path
 ) -> None:
-    """The embedding writes the `tied` parts of its table to a file of their own, and the head refers to them there."""
+    """Writes one stage's `.pte`. The embedding also writes its `tied` parts to a data file, which the head shares."""
     if stage.role == "embedding":
         form, delegate = Form("portable", "float"), None
     constants = Constants(tied)
@@ -42,7 +42,7 @@ def write_stage(
 
 
 def _config() -> Any:
-    # Inputs are read where the caller has them, so a step does not copy the cache.
+    # Leave the inputs in the caller's memory, so that a step does not copy the KV cache.
     return vendor.exir.ExecutorchBackendConfig(
         memory_planning_pass=vendor.passes.MemoryPlanningPass(alloc_graph_input=False)
     )
@@ -61,7 +61,7 @@ def emitted(methods: Mapping[str, Method], form: Form, config: Any) -> Any:
 
 
 def _planned(program: ExportedProgram, config: Any) -> ExportedProgram:
-    """The passes of `to_executorch` that these graphs need. The others retrace the graph and change nothing."""
+    """Runs only the passes of `to_executorch` that these graphs need. The others retrace and change nothing."""
     module, signature = program.graph_module, program.graph_signature
     buffers = signature.inputs_to_buffers
     for node in module.graph.nodes:

@@ -1,4 +1,4 @@
-"""What a stage is lowered for, and the name of its file."""
+"""The kernels and activation format that a stage is lowered for, and the name of its file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from llmc.inputs.precision import Precision
 
 XNNPACK = "XnnpackBackend"
 TIED_FILE = "tied.ptd"  # the table that the embedding and the head both read
-HOST_ROWS = "host_rows_"  # starts the name of an input that takes a table's rows from the runner
+HOST_ROWS = "host_rows_"  # the name prefix of an input through which the runner passes a table's rows
 
 
 @dataclass(frozen=True)

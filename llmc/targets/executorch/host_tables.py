@@ -27,7 +27,7 @@ from llmc.targets.weight_files import writing_memory, writing_seconds
 
 
 def host_tables(embedding: Stage, limit: int) -> list[Weight]:
-    """Returns the large tables besides the token embedding, and any more that a file of `limit` bytes cannot hold."""
+    """Returns the tables to store outside the `.pte`: large extra ones, and any that take it over `limit` bytes."""
     first, *others = dict.fromkeys(node.weight for node in embedding.graph.find("embedding"))
     hosted = [table for table in others if table.nbytes >= LARGE_TABLE]
     for table in sorted([first, *others], key=lambda table: -table.nbytes):

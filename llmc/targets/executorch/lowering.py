@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 @dataclass(eq=False)
 class Lowering:
-    """One method in the making."""
+    """The state of one method while it is being lowered."""
 
     shape: Shape
     interface: Interface
@@ -37,7 +37,7 @@ class Lowering:
         return self.inputs.setdefault(name, Value("input", shape, dtype, name=name))
 
     def once(self, make: Callable[..., Result], *args: Hashable) -> Result:
-        """`make(*args)`, shared by all that ask for it."""
+        """Returns `make(*args)`, memoized so that the graph computes it once."""
         if (make, args) not in self._made:
             self._made[make, args] = make(*args)
         return self._made[make, args]
@@ -48,7 +48,7 @@ class Lowering:
         return view(rows, self.shape.tokens, *table.shape[1:])
 
     def rounded(self, x: Value, largest: float) -> Value:
-        """`x` on a 16-bit grid that ends at `largest`, if activations are static."""
+        """Returns `x` fake-quantized to int16 with range ±`largest` if activations are static, and otherwise `x`."""
         scale = int16_scale(largest)
         return from_integers(to_integers(x, scale, torch.int16), scale) if self.form.static else x
 

@@ -19,7 +19,7 @@ def linear(lowering: Lowering, node: Node, x: Value) -> Value:
     bias = [lowering.constants.floats(node.weights["bias"])] if "bias" in node.weights else []
     rows = view(x, -1, weight.shape[1])
     if form.kernels == "portable":
-        # `linear` has no portable kernel. Turning the activations is far cheaper than turning the matrix.
+        # `linear` has no portable kernel. Transposing the activations is far cheaper than transposing the matrix.
         y = permute(values.matmul(_matrix(lowering, weight), permute(rows, 1, 0)), 1, 0)
         y = binary("add", y, *bias) if bias else y
     else:
@@ -27,7 +27,7 @@ def linear(lowering: Lowering, node: Node, x: Value) -> Value:
         if padding := matrix.shape[1] - weight.shape[1]:
             rows = values.concat([rows, narrow(rows, 1, 0, padding)], 1)
         if form.activations == "dynamic int8" and isinstance(weight, QuantizedWeight):
-            # A partitioner looks for a chain of its own in front of each product.
+            # A partitioner expects a separate quantize and dequantize chain before each matmul.
             rows = lowering.once(through_int8, rows) if form.kernels == "xnnpack" else through_int8(rows)
         y = values.linear(rows, matrix, *bias)
     return view(y, *x.shape[:-1], weight.rows)
@@ -38,7 +38,7 @@ def _matrix(lowering: Lowering, weight: Weight) -> Value:
     if not isinstance(weight, QuantizedWeight):
         return constants.matrix(weight) if kernels == "xnnpack" else _widened(constants.matrix(weight))
     if kernels == "portable" and weight.bits == 4:
-        # The only portable kernel that reads two weights a byte is the table look-up, so it looks up every row.
+        # The only portable kernel for packed 4-bit weights is the embedding look-up, so look up every row.
         every_row = Value("aten.arange.start_step", (weight.rows,), torch.int64, (0, weight.rows))
         return _look_up(constants, weight, every_row)
     grid = weight.grid
@@ -55,7 +55,7 @@ def _matrix(lowering: Lowering, weight: Weight) -> Value:
 
 
 def embedding(lowering: Lowering, node: Node, ids: Value) -> Value:
-    """A table that is stored in parts is read from each, and the part that holds the id wins."""
+    """Lowers a look-up. A table stored in parts is looked up in each, and `where` picks the part that has the id."""
     if node.weight.name.startswith(HOST_ROWS):
         return lowering.input(node.weight.name, (*ids.shape, node.size))
     first, *others = lowering.constants.parts(node.weight)

@@ -1,4 +1,4 @@
-"""Lowers methods for the user's partitioner. It takes ExecuTorch's usual route, which every delegate is written for."""
+"""Lowers methods with the user's partitioner, through the standard ExecuTorch flow that delegates expect."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NO_KERNEL = "dequantize_per_channel_group"
 
 
 def partitioned(methods: Mapping[str, Method], delegate: Delegate, stage: str, config: Any) -> Any:
-    """The finished program."""
+    """Returns the finished program. Raises if the delegate takes nothing, or leaves an op that has no kernel."""
     partitioners = {name: delegate.partitioners(stage) for name in methods}
     lowered = vendor.exir.to_edge_transform_and_lower(
         {name: _traced(method) for name, method in methods.items()},
@@ -42,13 +42,13 @@ def partitioned(methods: Mapping[str, Method], delegate: Delegate, stage: str, c
 
 
 def backends_of(path: Path) -> set[str]:
-    """The delegates that a `.pte` file calls."""
+    """Returns the ids of the delegates that a `.pte` file calls."""
     with path.open("rb") as file:
         program = vendor.read_program(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     return {delegate.id for plan in program.execution_plan for delegate in plan.delegates}
 
 
 def _traced(method: Method) -> torch.export.ExportedProgram:
-    """Tracing adds the records of each node's source, by which partitioners recognize patterns."""
+    """Returns the method traced by torch.export, which adds the source metadata that partitioners match on."""
     examples = tuple(torch.empty(value.shape, dtype=value.dtype) for value in method.inputs)
     return torch.export.export(exported_program(method, edge=False).module(check_guards=False), examples)

@@ -30,7 +30,7 @@ _PAIRS = {CHOOSE_SCALES: (torch.float64, torch.int64), TOP_K: (torch.float32, to
 
 
 class _Signature(ExportGraphSignature):
-    """Its base rebuilds these tables at every look-up, which makes lowering quadratic in the number of layers."""
+    """Caches the tables that its base rebuilds at each look-up, which would make lowering quadratic in the layers."""
 
     inputs_to_buffers = cached_property(vars(ExportGraphSignature)["inputs_to_buffers"].fget)
     inputs_to_parameters = cached_property(vars(ExportGraphSignature)["inputs_to_parameters"].fget)
@@ -40,7 +40,7 @@ class _Signature(ExportGraphSignature):
 
 
 def exported_program(method: Method, edge: bool = True) -> ExportedProgram:
-    """In ExecuTorch's edge dialect, or else in ATen's. Nothing that `method.inputs` depend on is included."""
+    """Returns the method in the edge dialect, or else in ATen. Whatever computes `method.inputs` is left out."""
     given = set(method.inputs)
     needed = [value for value in reachable(method.outputs, given.__contains__) if value not in given]
     builder = _Builder(vendor.ops.edge if edge else torch.ops)

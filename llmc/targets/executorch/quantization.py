@@ -7,7 +7,7 @@ import torch
 from llmc.compiler.ir import Node
 from llmc.targets.executorch.values import Value
 
-# Text beyond the calibration's can reach further, and clipping costs far more than one bit in sixteen.
+# Real text can exceed the calibrated range, and clipping costs far more than giving up one bit in sixteen.
 HEADROOM = 2.0
 CHOOSE_SCALES = "quantized_decomposed.choose_qparams_per_token_asymmetric.default"
 QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
@@ -16,7 +16,7 @@ _SMALLEST_PEAK = 1e-12
 
 
 def peak(node: Node) -> float:
-    """The largest magnitude that the node's integers stand for."""
+    """Returns the largest magnitude that the node's quantized output must represent, with headroom."""
     assert node.range is not None, f"{node} has no calibrated range"
     return HEADROOM * max(-node.range.low, node.range.high)
 
@@ -38,7 +38,7 @@ def _grid(scale: float, dtype: torch.dtype) -> tuple[object, ...]:
 
 
 def through_int8(x: Value) -> Value:
-    """Rounds each row to 8 bits, on a scale that is found as the method runs."""
+    """Quantizes each row to int8 and back, with a scale that is chosen at run time."""
     row = (*x.shape[:-1], 1)
     chosen = Value(CHOOSE_SCALES, row, args=(x, torch.int8))
     scale, zero = Value("getitem", row, torch.float64, (chosen, 0)), Value("getitem", row, torch.int64, (chosen, 1))

@@ -11,7 +11,7 @@ from llmc.targets.executorch.values import Value, binary, concat, narrow, unary,
 
 
 def rope(lowering: Lowering, node: Node, x: Value) -> Value:
-    """x * [cos, cos] + swapped(x) * [-sin, sin]"""
+    """Lowers RoPE as x * [cos, cos] + swapped(x) * [-sin, sin]."""
     tokens, heads, size = x.shape
     pairs, interleaved = node.weights["cos"].shape[1], node.attrs["interleaved"]
     cos, sin = lowering.once(_tables, lowering, node.weights["cos"], node.weights["sin"], interleaved)

@@ -19,7 +19,7 @@ def _mean(lowering: Lowering, x: Value, axis: int) -> Value:
     shape, last = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), len(x.shape) - 1
     if lowering.form.kernels != "xnnpack":
         return Value("aten.mean.dim", shape, args=(x, [axis], True))
-    # XNNPACK's mean is for images only. A product with a constant row keeps the stage in one piece.
+    # XNNPACK's mean handles only images. A matmul with a constant row keeps the stage in one delegate call.
     rows = permute(x, *range(axis), *range(axis + 1, last + 1), axis)
     return view(values.linear(rows, lowering.once(_averaging_row, x.shape[axis])), *shape)
 
@@ -70,7 +70,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "pow": _binary("pow.Tensor_Tensor"),
     "maximum": _binary("maximum.default"),
     "minimum": _binary("minimum.default"),
-    # Left whole, these are rounded once under static activations. XNNPACK's own gelu is always the exact one.
+    # These are decomposed late, so that static activations round them only once. XNNPACK's gelu has no tanh variant.
     **dict.fromkeys(("softplus", "silu", "gelu_tanh", "layer_norm"), _in_parts),
     "constant": lambda lowering, node: lowering.constants.floats(node.weight),
     "position": lambda lowering, node: lowering.at_positions(node.weight),

@@ -125,7 +125,7 @@ class ExecuTorchTarget(Target):
         return [self.delegate.file] if self.delegate and self.delegate.file else []
 
     def complete(self, program: Program, build: Build, bundle: Path) -> Build:
-        """What the user's partitioner delegates to is known once its files exist."""
+        """Records which backends the user's partitioner delegated to, which is known only once the files exist."""
         if self.delegate:
             from llmc.targets.executorch.partitioned import backends_of
 
@@ -144,7 +144,7 @@ class ExecuTorchTarget(Target):
     def checking(self) -> Checking:
         tolerance = {"static int16": 0.1, "dynamic int8": 0.15, "float": 0.001}[self.form.activations]
         if self.form.static:
-            # The portable kernels decode every weight at every step, so each further step is dear.
+            # The portable kernels decode every weight at every step, so the probe is kept short.
             note = "" if self.delegate else "Run on the portable kernels, which round to int16 and compute in float32."
             return Checking(tolerance, max_tokens=64, note=note)
         return Checking(tolerance, int8_block=WHOLE_TOKEN if self.form.activations == "dynamic int8" else 0)
@@ -185,7 +185,7 @@ class ExecuTorchTarget(Target):
         )
 
     def _tied_parts(self, program: Program) -> list[Weight]:
-        """The head's matrices, if they are the embedding's table and both kernels read the same bytes."""
+        """Returns the head's matrices if they are tied to the embedding and stored in the same layout, or else []."""
         tables = [node.weight for node in program.with_role("embedding")[0].graph.find("embedding")]
         parts = [stage.graph.find("linear")[0].weight for stage in program.with_role("head")]
         table = origin(parts[0])[0]
@@ -204,7 +204,7 @@ def _write(
     delegate: Delegate | None,
     folder: Path,
 ) -> None:
-    # The import makes millions of lasting objects, which the collector would otherwise walk again and again.
+    # The import creates millions of long-lived objects, which the garbage collector would scan repeatedly.
     gc.disable()
     try:
         from llmc.targets.executorch.files import write_stage
@@ -213,7 +213,7 @@ def _write(
         gc.enable()
         for stage, interface in stages:
             write_stage(stage, interface, form, tied, delegate, folder)
-            gc.collect()  # graphs are cycles, and hold their weights
+            gc.collect()  # graphs have reference cycles that keep their weights alive
     finally:
         gc.unfreeze()
         gc.enable()

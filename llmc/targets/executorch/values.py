@@ -48,7 +48,7 @@ class Method:
 
 
 def reachable(outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
-    """What `outputs` depend on, in the order of their making. The walk includes a `stop` value but does not pass it."""
+    """Returns the values that `outputs` depend on, in creation order. A `stop` value is included but not expanded."""
     found, pending = set(), list(outputs)
     while pending:
         if (value := pending.pop()) not in found:
@@ -58,7 +58,7 @@ def reachable(outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _
 
 
 def constant(data: Tensor, name: str = "") -> Value:
-    # ExecuTorch serializes a tensor's whole storage, even where the tensor is a part of it.
+    # ExecuTorch serializes a tensor's whole storage, even if the tensor is only a view of part of it.
     if not data.is_contiguous() or data.nbytes != data.untyped_storage().nbytes():
         data = data.clone(memory_format=torch.contiguous_format)
     return Value("constant", tuple(data.shape), data.dtype, data=data, name=name)

@@ -9,7 +9,7 @@ from typing import Any
 logging.disable(logging.WARNING)
 try:
     with warnings.catch_warnings(action="ignore"):
-        # The kernels' library must find the runtime's loaded already.
+        # The runtime's library must be loaded before the kernels' library.
         import executorch.extension.pybindings.portable_lib
         import executorch.kernels.quantized  # noqa: F401
 

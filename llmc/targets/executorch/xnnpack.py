@@ -1,6 +1,6 @@
-"""Hands a method to XNNPACK in as few pieces as possible: one, for most models.
+"""Delegates a method to XNNPACK in as few pieces as possible: one, for most models.
 
-A partitioner would search for what is known here, and cut the method at every op that it is unsure of.
+llmc knows which of its ops XNNPACK runs. A partitioner would search for them, and split at every op it is unsure of.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _PORTABLE = (
 
 
 def delegated(method: Method, store: Any) -> Method:
-    """The method with runs of calls replaced by calls of the delegate, whose weights go into `store`."""
+    """Returns the method with each run of XNNPACK ops replaced by a delegate call. The weights go into `store`."""
     calls = [value for value in reachable(method.outputs) if value.is_call]
     early = _before_the_delegate(calls)
     outer: dict[Value, Value] = {}
@@ -53,13 +53,13 @@ def delegated(method: Method, store: Any) -> Method:
 
 
 def _is_portable(call: Value) -> bool:
-    """XNNPACK has no integer tensors, other than those inside its quantized products."""
+    """Returns whether a call needs a portable kernel: XNNPACK lacks the op, or it works on int64 indices."""
     on_indices = not _is_quantization(call) and any(value.dtype == torch.int64 for value in (call, *call.operands))
     return call.op in _PORTABLE or on_indices
 
 
 def _before_the_delegate(calls: list[Value]) -> set[Value]:
-    """Table look-ups, and views of inputs, which are free outside the delegate and copies inside it."""
+    """Returns the calls to run before the delegate: table look-ups, and views of inputs, which it would copy."""
     early: set[Value] = set()
     for call in calls:
         if (call.op == VIEW or _is_portable(call)) and all(not x.is_call or x in early for x in call.operands):
@@ -79,7 +79,7 @@ def _piece(run: list[Value], later: list[Value], method: Method) -> Method:
 
 
 def _is_quantization(value: Value) -> bool:
-    """These live inside XNNPACK's matrix product, so a piece repeats them and never passes them on."""
+    """Returns whether XNNPACK fuses this op into a matmul. Each piece repeats such ops instead of passing results."""
     source = value.args[0] if value.op == "getitem" else value
     return source.op.startswith("quantized_decomposed.") and source.op not in (QUANTIZE, DEQUANTIZE)
 
@@ -90,7 +90,7 @@ def _float_operands(call: Value) -> list[Value]:
 
 
 def serialized(program: ExportedProgram, store: Any) -> bytes:
-    """What `XnnpackBackend.preprocess` gives, less its 17 passes: each retraces the graph and finds nothing to do."""
+    """Serializes like `XnnpackBackend.preprocess`, without its 17 passes, which retrace and change nothing here."""
     backend = vendor.xnnpack_preprocess
     external = backend.generate_node_to_external_map(program, program.graph_module)
     graph = backend.XNNGraph("0", [], [], len(external), [], [], [backend.ConstantDataOffset(0, 0)])
@@ -101,7 +101,7 @@ def serialized(program: ExportedProgram, store: Any) -> bytes:
             vendor.tag_as_implicit_q_dq(node)
     for node in calls:
         visitor = visitors[node.target.__name__]
-        if node.target.__name__ == CAST:  # ExecuTorch's visitor would take it for a change of layout
+        if node.target.__name__ == CAST:  # ExecuTorch's visitor would treat a cast as a layout change
             for tensor in (node.args[0], node):
                 visitor.define_tensor(tensor, graph, ids)
             convert = vendor.XNNConvert(input_id=ids[node.args[0]], output_id=ids[node], flags=0)

@@ -46,7 +46,7 @@ def describe_model(program: Program, context: int) -> dict[str, Any]:
 def write_config(bundle: Path, folder: Path, model: dict[str, Any]) -> None:
     settings = applied_settings(bundle, RUNTIME, (*_SEARCH_KEYS, "eos_token_id", "max_length"))
     ids = {name: settings[name] for name in ("bos_token_id", "eos_token_id") if settings.get(name) not in (None, [])}
-    # The runtime's default is 0, a real token, and it masks out the pad id wherever that stands in a batch.
+    # The runtime masks out the pad id anywhere in a batch, and its default of 0 is a real token.
     ids["pad_token_id"] = settings.get("pad_token_id", model["vocab_size"] - 1)
     search = {name: settings[name] for name in _SEARCH_KEYS if name in settings}
     longest = min(settings.get("max_length", model["context_length"]), model["context_length"])

@@ -1,4 +1,4 @@
-"""The whole model behind the inputs and outputs that onnxruntime-genai expects. Batches are padded on the right."""
+"""The whole model as one graph with the ports that onnxruntime-genai expects. Batches are padded on the right."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from llmc.targets.weight_files import WeightFiles
 
 
 def decoder_interface(whole: Interface) -> Interface:
-    """The same states, under the names that onnxruntime-genai looks for."""
+    """Returns an interface with the same states, under the port names that onnxruntime-genai expects."""
     inputs, outputs = [PortEntry("input_ids", "ids")], [PortEntry("logits", "logits")]
     for slot in dict.fromkeys(state.slot for state in whole.states):
         for part, state in zip(("key", "value"), whole.states_in(slot), strict=True):
@@ -26,7 +26,7 @@ def decoder_interface(whole: Interface) -> Interface:
 
 
 class _PaddedBatch(KvCache):
-    """Each sequence's length comes from the attention mask."""
+    """The KV cache of a right-padded batch. Each sequence's length comes from the attention mask."""
 
     def __init__(self, builder: OnnxBuilder, interface: Interface, ids: str, mask: str) -> None:
         super().__init__(builder, interface)
@@ -53,7 +53,10 @@ class _PaddedBatch(KvCache):
 
 
 def decoder_graph(program: Program, interface: Interface, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
-    """It gives the logits of the last K tokens, K being the mask's largest value: 1, but for llmc's own `logits`."""
+    """Builds the graph, which returns the logits of the last K tokens, where K is the mask's largest value.
+
+    The stock runtime's mask makes K 1. llmc's engine passes a larger value to get more rows.
+    """
     builder = OnnxBuilder("model")
     op, constant = builder.op, builder.constant
     ids = builder.input(interface.main_input, np.int64, ["batch", "tokens"])

@@ -30,11 +30,11 @@ class OnnxGenAiTarget(OnnxTarget):
     socs = ()
 
     def capabilities(self) -> Capabilities:
-        """The stock runtime would keep its KV cache across LongRoPE's switch, where it must be computed again."""
+        """Excludes LongRoPE: the KV cache must be recomputed at its switch, and the stock runtime does not do that."""
         return replace(super().capabilities(), features=ATTENTION_FEATURES - {"position_switch"})
 
     def state_layout(self) -> StateLayout:
-        """The stock runtime allocates one full-length cache for each layer."""
+        """Turns off rings and sharing, because the stock runtime allocates a full-length KV cache for each layer."""
         return replace(super().state_layout(), rings=False, shared=False)
 
     def build(self, program: Program) -> Build:

@@ -1,4 +1,4 @@
-"""Warns where a stock runtime's tokenizer, chat template or sampler will not act as the model's own."""
+"""Warns if a stock runtime's tokenizer, chat template or sampler behaves differently from the model's own."""
 
 from __future__ import annotations
 
@@ -45,9 +45,10 @@ def applied_settings(bundle: Path, runtime: str, applied: Collection[str]) -> di
 def warn_of_differences(
     bundle: Path, folder: Path, package: str, runtime: str, template_remedy: str | None, token_remedy: str = _GIVE_IDS
 ) -> None:
-    """Runs samples through the runtime in `package`, whose regular expressions, normalizers and Jinja are its own.
+    """Runs samples through the runtime in `package`, and warns if its tokens or chats differ from llmc's.
 
-    `template_remedy` is None for a runtime that applies no chat template.
+    Each runtime has its own regular expressions, normalizers and Jinja. `template_remedy` is None for one that applies
+    no chat template.
     """
     if not find_spec(package):
         log.warning("%s is not installed, so the tokenizer and the chat template were not tried in it.", runtime)

@@ -1,6 +1,6 @@
 """A script that runs a stock runtime's tokenizer and chat template on samples, and prints a JSON line for each.
 
-Their native code gets a process of its own, because a template can make it crash, or run without end.
+It is a separate process, because a template can crash or hang the runtime's native code.
 """
 
 import faulthandler
@@ -38,7 +38,7 @@ def _openvino_genai(folder: str) -> Tools:
 
 
 def _executorch(folder: str) -> Tools:
-    """The runner's own tokenizer library. Asking for a start token applies the post-processor. It has no templates."""
+    """Loads the stock runner's tokenizer, which has no chat templates. Asking for BOS applies the post-processor."""
     from pytorch_tokenizers.pytorch_tokenizers_cpp import HFTokenizer
 
     tokenizer = HFTokenizer()
