@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """A fault of llmc's or of a vendor's tool, and the base of every other llmc error."""
+    """The base of every llmc error. Raised directly when llmc itself or a vendor's tool fails."""
 
     exit_code = 1
 
@@ -18,6 +18,6 @@ class UnsupportedError(InputError):
 
 
 class QualityError(Error):
-    """A check on the numbers failed."""
+    """An accuracy check failed."""
 
     exit_code = 3

@@ -1,4 +1,4 @@
-"""Static shapes, spelled `NtMc`: N tokens a step, with a cache of M tokens."""
+"""Static shapes, written `NtMc`: N tokens per step, with a KV cache of M tokens."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ DEFAULT_STEP = 256
 
 _SMALLEST_RUNG, _RUNG_RATIO = 1024, 4
 _NARROWEST_PREFILL = 32
-_MOST_SCORES = 2**21  # of one head in one step, which bounds a static graph's working memory
+_MOST_SCORES = 2**21  # attention scores per head and step; this bounds a static graph's working memory
 
 
 @dataclass(frozen=True, order=True)
@@ -40,15 +40,15 @@ class Shape:
 
 
 def flexible_step(shapes: Sequence[Shape]) -> int:
-    """The most tokens that a graph with a dynamic token count takes in one step."""
+    """Returns the most tokens that a graph with a dynamic token count takes in one step."""
     widest = max(shape.tokens for shape in shapes)
     return widest if widest > 1 else DEFAULT_STEP
 
 
 def shapes_for_context(context: int, ladder: bool) -> tuple[Shape, ...]:
-    """Prefill and decode shapes for `context` tokens.
+    """Returns the prefill and decode shapes for a context of `context` tokens.
 
-    `ladder` is for graphs whose every step computes on the whole cache. It adds smaller caches for shorter texts.
+    `ladder` adds shapes with smaller KV caches, for targets where a step's cost grows with the size of the cache.
     """
     caches = [context]
     rung = _SMALLEST_RUNG

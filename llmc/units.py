@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write and read them."""
+"""Parses and formats sizes and durations."""
 
 import re
 
@@ -10,7 +10,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `92MB`, `2 GiB`, `1.5g` or `4096`. MB is 10^6 and MiB is 2^20."""
+    """Returns the number of bytes in `92MB`, `2 GiB`, `1.5g` or `4096`. MB is 10^6 and MiB is 2^20."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
         raise InputError(f"{text!r} is not a size. Write a number and a unit, such as 92MB or 2GiB.")
@@ -18,7 +18,7 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: float) -> str:
-    """A file size, in decimal units."""
+    """Formats a file size in decimal units."""
     if size >= 1e9:
         return f"{size / 1e9:.2f} GB"
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
@@ -29,7 +29,7 @@ def format_memory(size: float) -> str:
 
 
 def format_run_memory(total: int, state: int | None) -> str:
-    """The memory that running takes, with the state's share where that is known."""
+    """Returns a sentence that gives the memory needed to run, and the state's part of it if that is known."""
     share = "" if state is None else f", of which the state takes {format_memory(state)} when the KV cache is full"
     return f"Running takes about {format_memory(total)}{share}"
 

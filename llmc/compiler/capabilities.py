@@ -1,4 +1,4 @@
-"""What a target can take. Passes read this, and never a target's name."""
+"""The ops and quantization formats that a target supports. Passes read this, and never a target's name."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from llmc.compiler.ir import Node
 
-GroupSizes = tuple[int | None, ...]  # None is one scale a row
+GroupSizes = tuple[int | None, ...]  # None means one scale per row
 
 # Never add to these: a target that leaves `ops` at its default has no rule for a later op, and needs it decomposed.
 BASE_OPS = frozenset(
@@ -23,20 +23,20 @@ BASE_OPS = frozenset(
 @dataclass(frozen=True)
 class Capabilities:
     ops: frozenset[str] = BASE_OPS  # `legalize` decomposes the others
-    # Integer width -> the group sizes that are held exactly, the one that runs best first.
+    # Bit width -> the group sizes that the target represents exactly, the one that runs best first.
     groups: Mapping[int, GroupSizes] = field(default_factory=lambda: {4: (64, 32, 128, None), 8: (None, 128, 64, 32)})
-    most_scales: int | None = None  # of one matrix: beyond it, the default group size is the next that stays within
+    most_scales: int | None = None  # per matrix; a matrix that would exceed it defaults to larger groups
     float_bits: tuple[int, ...] = (16, 32)  # the float widths that a matrix may be stored in
     signed_scales: bool = True
     bfloat16_scales: bool = False  # scales must be exact in bfloat16
-    stepped_scales: bool = False  # the group scales of a row must be whole sixteenths of its largest
+    stepped_scales: bool = False  # LPBQ: a row's group scales must be multiples of 1/16 of its largest
     short_groups: bool = True  # a row's last group may be shorter than the others
     static_activations: bool = False  # needs `Node.range` on every node
     half_activations: bool = False  # computes in float16, so its passes measure the model's ranges
     max_file_bytes: int | None = None  # of one stage's weights
     head_slice_elements: int = 2**25  # the largest matrix that one head graph should hold
-    features: frozenset[str] = frozenset()  # the optional features of ops that it has: see `Op.features`
-    normal_float_groups: GroupSizes = ()  # the group sizes at which NF4 is held
+    features: frozenset[str] = frozenset()  # the optional op features that it supports: see `Op.features`
+    normal_float_groups: GroupSizes = ()  # the group sizes at which it supports NF4
 
     def takes(self, node: Node) -> bool:
         """Returns whether the target has the node's op, with every optional feature that the node uses."""
@@ -44,7 +44,7 @@ class Capabilities:
 
 
 def common(all_of: Sequence[Capabilities]) -> Capabilities:
-    """What every one of these can take."""
+    """Returns the capabilities that all of these targets share."""
     first = all_of[0]
     limits = [item.max_file_bytes for item in all_of if item.max_file_bytes]
     return Capabilities(

@@ -1,7 +1,8 @@
 """Hashes a function or object with all that it can read, so that changing a pass invalidates what it produced.
 
-The user's code is followed through globals, closures, defaults, imports and attributes. A library's code stands as its
-name and file. A value that cannot be inspected gets a random hash, so work that depends on it is never reused.
+The user's code is followed through globals, closures, defaults, imports and attributes. A library's code is identified
+by its name and source file. A value that cannot be inspected gets a random hash, so work that depends on it is never
+reused.
 """
 
 from __future__ import annotations
@@ -187,7 +188,7 @@ class _Walk:
                         yield name, value
 
     def _enter(self, module: str) -> None:
-        """Count the first package whose code is met as the user's, so that an installed pass is followed too."""
+        """Count the first package met as the user's code even if it is installed, so that plugins are hashed too."""
         if _package(module) not in _LIBRARIES and (not self._users_packages or not _is_installed(module)):
             self._users_packages.add(_package(module))
 

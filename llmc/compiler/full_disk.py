@@ -42,7 +42,7 @@ class WrittenFolder:
 
     @contextmanager
     def writing(self, inside: Path) -> Iterator[None]:
-        """Blame a failure of the block on this disk, if it is full. Use it inside any clean-up that frees space."""
+        """Blame a failure in the block on this disk, if it is full. Use it inside any clean-up that frees space."""
         try:
             yield
         except Exception as error:
@@ -53,7 +53,7 @@ class WrittenFolder:
 
 @contextmanager
 def naming_full_disk(*folders: WrittenFolder) -> Iterator[None]:
-    """Reword an error that reports a full disk. Where it names no file, all of `folders` are suspects."""
+    """Re-raise a disk-full error as one that names the folder, or all of `folders` if it cannot tell which."""
     try:
         yield
     except Exception as error:

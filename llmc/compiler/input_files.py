@@ -52,11 +52,11 @@ class InputFiles:
                 self._stamps[path] = stamp
 
     def include(self, other: InputFiles) -> None:
-        """Watch the files of `other` too, with those that it gets later."""
+        """Watch the files of `other` too, including those that are added to it later."""
         self._included.append(other)
 
     def accept_changes(self) -> None:
-        """Take the files as they are now."""
+        """Record the files' current state, so that earlier changes no longer count."""
         self._stamps = {path: stamp for path in self._stamps if (stamp := file_stamp(path))}
 
     @property

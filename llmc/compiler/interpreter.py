@@ -1,4 +1,4 @@
-"""The reference interpreter: what a graph means. It computes in float32, on whole sequences."""
+"""The reference interpreter, which defines what a graph computes. It runs in float32, on whole sequences."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PROJECTED_AT_ONCE = 2**22  # elements of a weight
 
 
 class Batch:
-    """Sequences laid end to end. Weights stream in tiles, unless they are in `held`."""
+    """Sequences packed along one token axis. Weights are read in tiles, unless they are preloaded in `held`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ def evaluate(
 
 
 def run_graph(graph: Graph, x: Tensor, batch: Batch | None = None, observe: Observer | None = None) -> Tensor:
-    """The graph's output for `x`: ids [tokens], or hidden [tokens, width]. Without `batch`, one sequence."""
+    """Returns the graph's output for `x`: ids [tokens] or hidden states [tokens, width]. By default, one sequence."""
     return evaluate([graph.output], {graph.input: x}, batch or Batch([len(x)]), observe)[0]
 
 

@@ -16,7 +16,7 @@ _START_OF_A_DUMP = re.compile(rb"stage .*:\r?\n  %0 = ")
 class IrDump:
     """Writes the program after each pass, numbered, so that `diff` shows each one's effect.
 
-    Without `writes` it only checks that it could, so that a refusal comes while planning.
+    With `writes=False` it only checks that the files can be written, so that an error comes during planning.
     """
 
     def __init__(self, folder: Path | None, prefix: str = "", count: int = 0, writes: bool = True) -> None:
@@ -39,9 +39,9 @@ class IrDump:
 def _check_writable(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot write {path}: {folder} is no folder that you can write. Choose another --dump-ir.")
+        raise InputError(f"Cannot write {path}: {folder} is not a writable folder. Choose another --dump-ir.")
     if os.path.lexists(path) and not _is_dump(path):
-        raise InputError(f"--dump-ir would overwrite {path}, which is no earlier dump. Move it, or use another folder.")
+        raise InputError(f"--dump-ir would overwrite {path}, which is not an IR dump. Move it, or use another folder.")
 
 
 def _is_dump(path: Path) -> bool:

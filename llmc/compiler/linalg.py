@@ -1,4 +1,4 @@
-"""Matrix products on the fastest float32 kernel at hand."""
+"""Matrix products on the fastest available kernel."""
 
 import os
 
@@ -17,7 +17,7 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "24")
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, in float32 unless the weight went through `for_rough_products`."""
+    """Returns `x @ weight.T`, computed in float32 unless the weight went through `for_rough_products`."""
     if x.requires_grad:
         return _FrozenLinear.apply(x, weight)
     if weight.is_mkldnn:
@@ -30,19 +30,19 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rough_dtype(device: torch.device | str) -> torch.dtype:
-    """bfloat16 where the processor has instructions for it, which more than double the speed."""
+    """Returns bfloat16 if the CPU has instructions for it, which more than double the speed, else float32."""
     native = _ONEDNN and torch.device(device).type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     # oneDNN may be held to older instructions than the processor has, by ONEDNN_MAX_CPU_ISA.
     return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
 
 
 def for_rough_products(matrix: Tensor) -> Tensor:
-    """For products in which an error of 0.3% is lost under that of 4-bit rounding."""
+    """Returns the matrix in `rough_dtype`, for products where a 0.3% error is negligible beside 4-bit rounding."""
     return matrix.to(rough_dtype(matrix.device), memory_format=torch.contiguous_format).contiguous()
 
 
 def for_repeated_products(matrix: Tensor) -> Tensor:
-    """`for_rough_products`, in the kernel's own layout where that pays. Only `linear` can read the result."""
+    """Returns `for_rough_products(matrix)`, prepacked for oneDNN where that helps. Only `linear` can read it."""
     matrix = for_rough_products(matrix)
     packs = _ONEDNN and matrix.is_cpu and matrix.numel() <= _MOST_PACKED
     return torch.ops.mkldnn._reorder_linear_weight(matrix, _PACKED_FOR_ROWS) if packs else matrix
@@ -53,7 +53,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """`linear`, differentiable in its input alone."""
+    """`linear`, with a gradient for its input only."""
 
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Hashes llmc itself, so that cached work never outlives the code that did it."""
+"""Hashes llmc itself, so that cached work is not reused after the code changes."""
 
 import hashlib
 from functools import cache

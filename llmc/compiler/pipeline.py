@@ -41,7 +41,7 @@ class Context:
         return self.load_calibration()
 
     def open_safetensors(self, path: str | Path) -> dict[str, Weight]:
-        """A file's tensors as lazy weights, by name. Only its header is read."""
+        """Returns a file's tensors as lazy weights, by name. Only its header is read."""
         self.cache.inputs.add(Path(path))
         tensors = read_safetensors_header(path)
         file_digest = functools.cache(self.cache.input_digest)
@@ -55,10 +55,10 @@ def pass_name(kind: type) -> str:
 class Pass:
     """A step from program to program. Subclass it as a frozen dataclass whose fields are its recipe options.
 
-    Give either `rewrite`, for one node at a time, or `run`.
+    Implement either `rewrite`, for one node at a time, or `run`.
     """
 
-    # True for a pass that means to change the model's outputs. Verification then takes the result as the model.
+    # True for a pass that changes the model's outputs on purpose. Verification then uses its result as the reference.
     changes_model: ClassVar[bool] = False
     # The pass that a user's pass runs next to, unless a recipe places it. With neither, it runs after `fuse`.
     before: ClassVar[str | None] = None
@@ -66,11 +66,11 @@ class Pass:
 
     @property
     def name(self) -> str:
-        """`before` and `after` in a recipe refer to it."""
+        """The name by which a recipe's `before` and `after` refer to this pass."""
         return pass_name(type(self))
 
     def rewrite(self, node: Node) -> Node | None:
-        """The node's replacement, or None to keep it."""
+        """Returns the node's replacement, or None to keep it."""
         raise NotImplementedError(f"{type(self).__name__} defines neither `run` nor `rewrite`")
 
     def run(self, program: Program, context: Context) -> Program:
@@ -85,7 +85,7 @@ class Pass:
 
 
 def run_passes(program: Program, passes: Sequence[Pass], context: Context, dump: IrDump | None = None) -> Program:
-    """Verifies the program after each pass, and names the pass in any fault."""
+    """Runs the passes in order, and verifies the program after each. An unexpected error names the pass."""
     for step in passes:
         try:
             program = step.run(program, context)
@@ -107,7 +107,7 @@ def run_passes(program: Program, passes: Sequence[Pass], context: Context, dump:
 def place_of(error: Exception) -> str:
     if notes := getattr(error, "__notes__", None):
         return f" {notes[0]}"
-    # A pass that loops over nodes itself still has the one it was at in its frames.
+    # If the pass loops over nodes itself, a local named `node` in the traceback shows where it failed.
     place, frame = "", error.__traceback__
     while frame:
         node = frame.tb_frame.f_locals.get("node")

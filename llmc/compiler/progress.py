@@ -1,4 +1,4 @@
-"""How long work reports on itself. This base class reports to nobody."""
+"""The interface through which long tasks report progress. This base class reports nothing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,5 +9,5 @@ Advance = Callable[[float], None]
 class Progress:
     @contextmanager
     def task(self, name: str, total: float = 0) -> Iterator[Advance]:
-        """Gives a function to call with each amount done. A total of 0 is work of unknown length."""
+        """Yields a function to call with each amount of work done. A total of 0 means that the length is unknown."""
         yield lambda _amount: None

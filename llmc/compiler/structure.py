@@ -1,4 +1,4 @@
-"""Finds where a decoder can be cut, from the graph's shape alone."""
+"""Finds where a decoder can be cut into stages, from the graph's structure alone."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from llmc.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Sections:
-    """Graphs that each feed the next."""
+    """A model cut into graphs, each of which feeds the next."""
 
     embedding: Graph  # ids to hidden
     layers: tuple[Graph, ...]
@@ -45,13 +45,13 @@ def chain(graphs: Sequence[Graph]) -> Graph:
 
 
 def _main_path(graph: Graph) -> list[Node]:
-    """The nodes on the way to the main output, less those that any stage can read: tables and further inputs."""
+    """Returns the nodes that the main output depends on, except tables and further inputs, which any stage can read."""
     further = set(graph.further_inputs.values())
     return [node for node in nodes_needed([graph.output]) if not node.is_table and node not in further]
 
 
 def cut_points(graph: Graph) -> list[Node]:
-    """Returns the vectors that all later nodes depend on alone: the residual stream, between blocks."""
+    """Returns the nodes at which only one vector is live: the residual stream, between blocks."""
     flowing = _main_path(graph)
     index = {node: number for number, node in enumerate(flowing)}
     cuts, furthest = [], 0
@@ -63,7 +63,7 @@ def cut_points(graph: Graph) -> list[Node]:
 
 
 def per_token_nodes(graph: Graph) -> set[Node]:
-    """Returns the nodes with a row for each token, unlike constants and what follows from constants alone."""
+    """Returns the nodes whose value varies by token, which excludes constants and what is computed only from them."""
     varying: set[Node] = set()
     for node in graph:
         if node.op == "input" or node.position_tables or not varying.isdisjoint(node.inputs):
@@ -121,7 +121,7 @@ def split_sections(graph: Graph) -> Sections:
 
 
 def _outputs_by_section(graph: Graph, ends: Sequence[Node]) -> list[dict[str, Node]]:
-    """Gives each further output to the first section that can compute it."""
+    """Returns the further outputs of each section. Each belongs to the first section that can compute it."""
     found: list[dict[str, Node]] = [{} for _ in ends]
     if not graph.further_outputs:
         return found

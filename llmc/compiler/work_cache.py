@@ -6,7 +6,7 @@
     users/ID/                its scratch folders, and a pin for each entry that it uses
 
 CODE is a hash of the whole llmc package, so no key has to list the source files that it depends on.
-A process that dies loses its lock, which is how others know that its folder can go.
+A process that dies loses its lock, which tells the others that its folder can be deleted.
 """
 
 from __future__ import annotations
@@ -38,11 +38,11 @@ _USER_ID = re.compile(r"[0-9a-f]{32}")
 _MEMO_BYTES = 129
 
 SOURCE_FOLDERS = "source"
-"""The one kind of entry that no code determines, and that outlives an upgrade: where a local checkpoint is."""
+"""The kind of entry that records where a local checkpoint is. It alone does not depend on CODE, so upgrades keep it."""
 
 
 def digest(*parts: Any) -> str:
-    """The SHA-256 of values that JSON can hold. The order of a mapping's keys does not matter."""
+    """Returns the SHA-256 of values that JSON can hold. The order of a mapping's keys does not matter."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -65,7 +65,7 @@ class Entry:
 
 
 class WorkCache:
-    """Entries that this object has got or put are safe from pruning until it is closed or collected."""
+    """The work cache. Entries that this object gets or puts are safe from pruning until it is closed or collected."""
 
     def __init__(self, root: str | Path | None = None) -> None:
         self.root = (default_root() if root is None else Path(root)).absolute()
@@ -96,7 +96,7 @@ class WorkCache:
         return WorkCache, (self.root,)
 
     def file_digest(self, path: str | Path) -> str:
-        """A file's SHA-256, computed again only when its size or times change."""
+        """Returns a file's SHA-256, computed again only when its size or times change."""
         path = Path(path).resolve()
         status = path.stat()
         stamp = file_stamp(path) or ()
@@ -121,11 +121,11 @@ class WorkCache:
             return self.file_digest(path)
 
     def path(self, kind: str, key: str) -> Path:
-        """Where an entry's files are once `put` ends. Unlike `get`, this checks nothing."""
+        """Returns the folder that holds an entry's files once `put` ends. Unlike `get`, this checks nothing."""
         return self._entry(kind, key) / _DATA
 
     def get(self, kind: str, key: str) -> Path | None:
-        """The folder of an entry whose files are intact. A damaged entry is deleted."""
+        """Returns the folder of an entry, or None if it is missing or damaged. A damaged entry is deleted."""
         entry = self._entry(kind, key)
         self._register()
         with naming_full_disk(self.disk), self._exclusive():
@@ -145,7 +145,7 @@ class WorkCache:
 
     @contextmanager
     def put(self, kind: str, key: str, label: str = "") -> Iterator[Path]:
-        """Gives a folder to fill, which becomes the entry unless the block raises or an intact one is there first."""
+        """Yields a folder to fill. It becomes the entry, unless the block raises or an intact entry exists by then."""
         entry = self._entry(kind, key)
         with self.scratch() as folder:
             draft = folder / "entry"
@@ -173,7 +173,7 @@ class WorkCache:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty folder on the cache's disk, removed afterwards."""
+        """Yields an empty folder on the cache's disk, and removes it afterwards."""
         self._register()
         with naming_full_disk(self.disk):
             folder = Path(tempfile.mkdtemp(dir=self._own))
@@ -184,13 +184,15 @@ class WorkCache:
             shutil.rmtree(folder, ignore_errors=True)
 
     def entries(self) -> list[Entry]:
-        """Least recently used first."""
+        """Returns all entries, least recently used first."""
         with naming_full_disk(self.disk), self._exclusive():
             return list(self._list().values())
 
     def prune(self, max_size: int | None = None, older_than: float | None = None) -> list[Entry]:
-        """Removes entries unused for `older_than` seconds, then the least recently used until `max_size` bytes are
-        left. With neither, removes all. Entries in use stay. Returns what was removed.
+        """Removes entries that are not in use, and returns them.
+
+        It removes those unused for `older_than` seconds, then the least recently used until `max_size` bytes are left.
+        With neither argument, it removes all.
         """
         everything = max_size is None and older_than is None
         removed: list[Entry] = []
@@ -201,7 +203,7 @@ class WorkCache:
                 too_old = older_than is not None and time.time() - entry.last_used > older_than
                 too_much = max_size is not None and total > max_size
                 if (everything or too_old or too_much) and not entry.in_use:
-                    # In place, which takes no room. The record goes last, so an interrupted prune can be repeated.
+                    # Deleting in place works on a full disk. The record goes last, so an interrupted prune can resume.
                     shutil.rmtree(folder / _DATA, ignore_errors=True)
                     shutil.rmtree(folder, ignore_errors=True)
                     total -= entry.size
@@ -228,7 +230,7 @@ class WorkCache:
                     (self._own / "pins").mkdir(parents=True, exist_ok=True)
 
     def _exclusive(self) -> BaseFileLock:
-        """Held briefly, around each change to which entries exist and who uses them."""
+        """Returns the cache-wide lock, which is held briefly around each change to the entries or their pins."""
         return FileLock(self.root / "llmc.lock")
 
     def _entry(self, kind: str, key: str) -> Path:
@@ -264,7 +266,7 @@ class WorkCache:
         return dict(sorted(entries.items(), key=lambda item: item[1].last_used))
 
     def _sweep(self) -> None:
-        """Removes what killed processes left."""
+        """Removes the folders and locks that dead processes left behind."""
         users = self.root / "users"
         names = {path.stem for path in users.glob("*.lock")} | {path.parent.name for path in users.glob("*/pins")}
         for name in names - {self._own.name}:

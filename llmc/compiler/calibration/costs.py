@@ -1,4 +1,4 @@
-"""What streaming calibration holds, in bytes, from a graph's shapes."""
+"""Estimates the memory that streaming calibration needs, in bytes, from a graph's shapes."""
 
 from llmc.compiler.calibration.data import BATCH_TOKENS, HEAD_TILE_ROWS
 from llmc.compiler.calibration.stream import linear_groups
@@ -19,12 +19,12 @@ def widest_value(graph: Graph) -> int:
 
 
 def activation_bytes(graph: Graph, tokens: int) -> int:
-    """The live values of a float and a quantized stream."""
+    """Returns the size of the live activations of two streams, one float and one quantized."""
     return 4 * tokens * (2 * widest_value(graph) + 4 * head_of(graph).inputs[0].size)
 
 
 def observation_bytes(graph: Graph) -> int:
-    """One group of matrices, a working copy of its largest, and one batch's values."""
+    """Returns the memory for one group of matrices, a working copy of its largest, and one batch's activations."""
     groups = ([weight.size for node in group for weight in node.matrices.values()] for group in body_groups(graph))
     matrices = max(sum(sizes) + max(sizes) for sizes in groups)
     return KERNEL_BYTES + 4 * (matrices + 5 * BATCH_TOKENS * max(widest_value(graph), HEAD_TILE_ROWS))

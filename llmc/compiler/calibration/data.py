@@ -1,4 +1,4 @@
-"""The calibration set, and the ways in which a pass can look at what it does to a graph."""
+"""The calibration set, and the methods with which a pass observes the activations that it produces."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ HEAD_TILE_ROWS = 4096
 
 @dataclass(frozen=True)
 class ChannelStatistics:
-    """Over all calibration tokens. Each has the node's per-token shape."""
+    """Per-channel statistics over all calibration tokens. Each tensor has the node's per-token shape."""
 
     minimum: Tensor
     maximum: Tensor
@@ -68,14 +68,14 @@ class Calibration:
         return batches
 
     def limited(self, tokens: int) -> Calibration:
-        """About that many tokens, in whole sequences taken evenly from the set."""
+        """Returns a subset of about `tokens` tokens, in whole sequences taken evenly from the set."""
         count = len(self.sequences)
         kept = max(1, min(count, round(count * tokens / self.tokens)))
         return replace(self, sequences=[self.sequences[index * count // kept] for index in range(kept)])
 
     @contextmanager
     def stream(self, graph: Graph, substitutes: Mapping[Weight, Weight] | None = None) -> Iterator[Stream]:
-        """The set at the input of a whole model's graph."""
+        """Yields a `Stream` of the calibration set, positioned at the input of a whole model's graph."""
         with self.cache.scratch() as folder:
             lengths = [[len(sequence) for sequence in batch] for batch in self.batches]
             stream = Stream(graph, lengths, self.device, folder if self.spill else None, substitutes)
@@ -117,7 +117,7 @@ class Calibration:
                 advance(1)
 
     def statistics(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, ChannelStatistics]:
-        """For nodes up to the head's input."""
+        """Returns the per-channel statistics of these nodes, which must come before the head."""
         parts: dict[Node, Tensor | None] = dict.fromkeys(nodes)
 
         def gather(node: Node, value: Tensor, _batch: Batch) -> None:

@@ -1,4 +1,4 @@
-"""One value of a graph, for every batch of the calibration set."""
+"""Stores one node's activations for every batch of the calibration set."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Store:
-    """Holds its batches in memory, or, given a folder, in a file that goes when the store does."""
+    """Holds its batches in memory or, given a folder, in a temporary file that is deleted with the store."""
 
     def __init__(self, spill_folder: Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=spill_folder, buffering=0) if spill_folder else None  # noqa: SIM115
@@ -30,7 +30,7 @@ class Store:
         return len(self._held) + len(self._places)
 
     def __getitem__(self, index: int) -> Tensor:
-        """The caller must not write into the result."""
+        """Returns one batch. The caller must not write into it."""
         if self._file is None:
             return self._held[index]
         offset, shape, dtype = self._places[index]

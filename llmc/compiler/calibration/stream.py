@@ -1,4 +1,4 @@
-"""The calibration set, part of the way through a graph."""
+"""Runs the whole calibration set through a graph, a few nodes at a time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def linear_groups(graph: Graph) -> list[list[Node]]:
 
 
 class Stream:
-    """Keeps each value that a later node still needs. `substitutes` are read in place of the graph's own weights."""
+    """The calibration set's activations at one point in a graph: every value that a later node still needs.
+
+    `substitutes` are read in place of the graph's own weights.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Stream:
         self._fed[node] = self._stored(batches)
 
     def start_at(self, node: Node, batches: Iterator[Tensor]) -> None:
-        """Sets the value of a node that everything later depends on alone, further inputs aside."""
+        """Starts the stream at `node`, with these values. Later nodes may depend only on it and on further inputs."""
         self.values = {**self._fed, node: self._stored(batches)}
         self._computed = set(nodes_needed([node], ()))
 
@@ -66,12 +69,12 @@ class Stream:
         return (value.to(self.device) for value in self.values[node])
 
     def replay(self, node: Node, observe: BatchObserver) -> None:
-        """Shows `observe` a value that the stream was given, and so never computes."""
+        """Calls `observe` on the stored batches of an input, which `advance` never computes and so never reports."""
         for index, value in enumerate(self.read(node)):
             observe(node, value, self._batch(index, {}))
 
     def advance(self, *targets: Node, observe: BatchObserver | None = None) -> None:
-        """Computes `targets` for every batch, holding only the weights on the way to them."""
+        """Computes `targets` for every batch, loading only the weights that this needs."""
         needed = nodes_needed(targets, self.values)
         if not needed:
             return

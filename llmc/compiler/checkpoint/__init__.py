@@ -1,4 +1,4 @@
-"""Checkpoints as people have them, opened without reading a weight."""
+"""Opens checkpoints, in a folder or on the hub, without reading a weight."""
 
 from llmc.compiler.checkpoint.opening import Checkpoint, open_checkpoint
 from llmc.compiler.checkpoint.safetensors_file import read_safetensors_header

@@ -1,4 +1,4 @@
-"""Opens a checkpoint's files, and names what people get in place of the real ones."""
+"""Opens a checkpoint's files, and reports failed downloads: empty files, Git LFS pointers and HTML pages."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from llmc.errors import InputError
 from llmc.inputs.textfile import open_binary, read_limited
 
 MAX_HEADER_BYTES = 32_000_000
-"""For a weight file's header, a shard index and a config. Real ones are a few hundred kB at most."""
+"""The size limit for a weight file's header, a shard index or a config. Real ones are a few hundred kB at most."""
 
 _LFS_POINTER = "version https://git-lfs"
 GET_AGAIN = "Download or copy the file again."

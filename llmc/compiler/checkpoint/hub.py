@@ -49,7 +49,7 @@ class Snapshot:
     repo: str
     folder: Path
     sizes: dict[str, int]
-    """Of the repository's files, downloaded or not."""
+    """The size of each of the repository's files, downloaded or not."""
 
     @property
     def commit(self) -> str:
@@ -118,7 +118,10 @@ def is_hub_id(text: str) -> bool:
 
 
 def open_snapshot(repo: str, revision: str | None, *, with_code: bool, require_weights: bool) -> Snapshot:
-    """A whole cached model is used without the network, unless `revision` names a branch or tag, which can move."""
+    """Returns a snapshot of the repository, with its small files downloaded.
+
+    A fully cached model is used without the network, unless `revision` names a branch or tag, which can move.
+    """
     patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
     cached = _cached_snapshot(repo, revision)
     whole = cached is not None and _is_whole(cached, patterns)
@@ -126,7 +129,7 @@ def open_snapshot(repo: str, revision: str | None, *, with_code: bool, require_w
         return cached
     try:
         with _plain_errors(repo, revision), _without_progress_bars():
-            # Asked first, because snapshot_download hides a refusal behind whatever part of the model is cached.
+            # List the files first: when access is refused, snapshot_download silently returns whatever is cached.
             listing = hf.HfApi().list_repo_tree(repo, revision=revision, recursive=True)
             sizes = {file.path: file.size for file in listing if isinstance(file, hf.RepoFile)}
             nested = [glob.escape(name) for name in sizes if "/" in name and not _is_wanted(name, patterns)]
@@ -155,7 +158,7 @@ def _has_weights(cached: Snapshot) -> bool:
 
 
 def _is_wanted(name: str, patterns: list[str]) -> bool:
-    """Whether a pattern matches at its own depth: `*.model` is not meant to reach into folders."""
+    """Returns whether a pattern matches `name` at the same folder depth, so that `*.model` skips subfolders."""
     return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
@@ -217,12 +220,12 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> str | Non
         return f"The hub answered HTTP {status} for {repo}. Try again later, or name a local folder."
     if constants.HF_HUB_OFFLINE:
         return (
-            f"{repo} is not a folder here, nor whole in the hub's cache, and HF_HUB_OFFLINE is set. "
+            f"{repo} is not a folder here, is not fully cached, and HF_HUB_OFFLINE is set. "
             "Unset it to download the model, or name a local folder."
         )
     if isinstance(error, errors.HTTPError | ConnectionError | TimeoutError | errors.FileMetadataError):
         return (
-            f"{repo} is not a folder here, nor whole in the hub's cache, and {constants.ENDPOINT} cannot be reached "
+            f"{repo} is not a folder here, is not fully cached, and {constants.ENDPOINT} cannot be reached "
             f"({error}). Check the network, or name a local folder."
         )
     if isinstance(error, OSError):

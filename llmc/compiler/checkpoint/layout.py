@@ -22,11 +22,11 @@ class Layout:
     files: list[str]
     """Relative to the checkpoint's folder."""
     homes: dict[str, str] = field(default_factory=dict)
-    """The file of each tensor, where an index says."""
+    """The file that holds each tensor, if the checkpoint has an index."""
 
 
 def find_layout(folder: Path, names: Collection[str]) -> Layout | None:
-    """`names` are the checkpoint's files. Of those, only an index has to be in `folder` yet."""
+    """Returns which of the files `names` hold the weights, or None. Only a shard index has to be in `folder` yet."""
     for entry in ENTRY_FILES:
         if entry in names:
             return _read_index(folder / entry) if entry.endswith(".json") else Layout([entry])
@@ -69,7 +69,7 @@ def no_weights_error(where: str, names: Collection[str]) -> InputError:
         )
     suffixes = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx")
     others = sorted(name for name in names if name.endswith(suffixes))
-    found = f" It has {', '.join(others[:5])}, which llmc does not take for them." if others else ""
+    found = f" It has {', '.join(others[:5])}, which llmc does not recognize as weights." if others else ""
     return InputError(
         f"{where} has no weights: no model.safetensors, pytorch_model.bin or index of shards.{found} "
         "Download the weights, or write them with save_pretrained."
@@ -82,7 +82,7 @@ def _read_index(path: Path) -> Layout:
         raise InputError(f"{path} has no weight_map from tensor names to files. {GET_AGAIN}")
     files = sorted(set(homes.values()))
     for file in files:
-        # The name is checked, not where it leads: in the hub's cache every file is a link out of its folder.
+        # Check the name and not the resolved path: in the hub's cache, every file is a link to another folder.
         parsed = PureWindowsPath(file)
         if parsed.anchor or ".." in parsed.parts or not parsed.parts or "\0" in file or len(file) > 255:
             raise InputError(f"{path} points outside its folder, to {file[:255]!r}. Keep the shards beside the index.")
@@ -90,7 +90,7 @@ def _read_index(path: Path) -> Layout:
 
 
 def _shards_without_index(names: Collection[str]) -> Layout | None:
-    """Shards are numbered, so one set of them is complete without its index."""
+    """Returns the layout that numbered shard names imply, or None unless they form exactly one series."""
     for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
         matches = (re.fullmatch(rf"{stem}-\d{{5}}-of-(\d{{5}})\.{suffix}", name) for name in names)
         totals = {int(match[1]) for match in matches if match} - {0}

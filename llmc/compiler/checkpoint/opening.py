@@ -1,4 +1,4 @@
-"""Turns what the user named into a checkpoint."""
+"""Opens the checkpoint that the user named: a hub id, a folder or a file in it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Checkpoint:
     weight_files: list[Path] = field(default_factory=list)
     download_bytes: int = 0
     inputs: InputFiles = field(default_factory=InputFiles, repr=False)
-    """Its files, each watched from before it was first read."""
+    """Its files, watched for changes from before their first read."""
     _pending: tuple[Snapshot, Layout] | None = field(default=None, repr=False)
 
     def fetch_weights(self) -> None:
@@ -179,7 +179,7 @@ def _read_config(folder: Path, where: str, names: Mapping[str, int] | set[str]) 
 
 
 def _nearest_path(path: Path) -> Path | None:
-    """An existing path that differs from `path` by a slip in one of its names."""
+    """Returns an existing path that `path` may be a typo of, or None."""
     found = Path()
     try:
         for part in path.parts:

@@ -47,7 +47,7 @@ def read_safetensors_header(path: str | Path) -> dict[str, StoredTensor]:
 
 
 def header_length(head: bytes, path: Path) -> int:
-    """From a file's first nine bytes."""
+    """Returns the length of the JSON header, given the file's first nine bytes."""
     length = int.from_bytes(head[:8], "little")
     if head[8:9] != b"{" or length < 2:
         raise InputError(f"{path} is not a safetensors file, or its start is damaged. {GET_AGAIN}")
@@ -90,4 +90,4 @@ def _tensor(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
                 )
             if len(shape) <= 64 and math.prod(shape) * _DTYPES[dtype].itemsize == end - begin:
                 return StoredTensor(name, path, tuple(shape), _DTYPES[dtype], data_start + begin)
-    raise InputError(f"{path} has a damaged header: the entry for {name} does not add up. {GET_AGAIN}")
+    raise InputError(f"{path} has a damaged header: the entry for {name} is invalid. {GET_AGAIN}")

@@ -21,7 +21,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     offset: int
-    """Of the first element, in bytes from the start of the file."""
+    """The position of the first element, in bytes from the start of the file."""
     strides: tuple[int, ...] | None = None
     """In elements. None means row-major with no gaps."""
 
@@ -30,7 +30,7 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
-        """Rows [start, stop) of axis 0, clipped as a slice is, in the stored type. A scalar is read whole.
+        """Returns rows [start, stop) of axis 0, clipped like a slice, in the stored dtype. A scalar is read whole.
 
         The file is read, not mapped, because touched pages of a mapping count as resident memory. Each call opens
         it anew, so threads share no file position.
@@ -63,7 +63,7 @@ class StoredTensor:
             rest = rest[count:]
 
     def _gather(self, file: io.FileIO, result: torch.Tensor, first: int, strides: tuple[int, ...]) -> None:
-        """A few rows of a transposed tensor span all of it, so a wide span is read in halves."""
+        """Fills `result` from strided data. A wide span, as in a transposed tensor, is split to bound memory."""
         reaches = [(size - 1) * stride for size, stride in zip(result.shape, strides, strict=True)]
         span = sum(reaches) + 1
         if span * self.dtype.itemsize <= _STRIDED_READ_BYTES:

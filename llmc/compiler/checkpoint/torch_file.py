@@ -52,7 +52,7 @@ class _View(NamedTuple):
 
 
 _Extents = dict[str, range]
-"""The bytes of the file that each storage takes."""
+"""The byte range of each storage in the file."""
 
 
 def read_torch_header(path: str | Path) -> dict[str, StoredTensor]:
@@ -94,7 +94,7 @@ def _read_zip(file: io.BufferedReader, path: Path) -> tuple[Any, _Extents]:
 
 
 def _read_legacy(file: io.BufferedReader, path: Path) -> tuple[Any, _Extents]:
-    """Five pickles, then each storage after its count of elements."""
+    """Reads the format before PyTorch 1.6: five pickles, then each storage preceded by its element count."""
     head = io.BytesIO(file.read(MAX_HEADER_BYTES))
     if _Unpickler(head, path).load() != _LEGACY_MAGIC:
         raise ValueError("wrong magic number")

@@ -1,4 +1,4 @@
-"""Finds the nodes that hold the same values, also where those were packed into the hidden state and sliced out."""
+"""Finds the nodes that hold equal values, even across being packed into the hidden state and sliced out again."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from llmc.compiler.ir.graph import Graph
 from llmc.compiler.ir.node import Node
 from llmc.compiler.weights import ArrayWeight
 
-# A value, flattened, as ranges (computation, start, stop) of the values that were really computed.
+# A flattened value, as ranges (computation number, start, stop) of the results that it was sliced or joined from.
 Pieces = tuple[tuple[int, int, int], ...]
 
 
 def value_identities(graphs: Iterable[Graph]) -> dict[Node, Hashable]:
-    """Gives equal identities to nodes whose values are certain to be equal. Each graph feeds the next."""
+    """Returns an identity for each node. Equal identities guarantee equal values. Each graph feeds the next."""
     pieces: dict[Node, Pieces] = {}
     computations: dict[Hashable, int] = {}
     incoming: Pieces = ()
@@ -36,7 +36,7 @@ def value_identities(graphs: Iterable[Graph]) -> dict[Node, Hashable]:
 
 
 def _computation(node: Node, operands: list[Pieces]) -> Hashable:
-    # Only an array's key is known without reading a file.
+    # Other weights are compared as objects, because computing their keys would read files.
     weights = {role: item.key if isinstance(item, ArrayWeight) else item for role, item in node.weights.items()}
     shapes = tuple(item.shape for item in node.inputs)
     return node.op, repr(node.attrs), tuple(operands), shapes, frozenset(weights.items())
@@ -53,7 +53,7 @@ def _sliced(pieces: Pieces, start: int, stop: int) -> Pieces:
 
 
 def state_identities(graphs: Iterable[Graph]) -> dict[Node, Hashable]:
-    """For each node that keeps state: equal identities mean that one copy of the state would serve both."""
+    """Returns an identity for each stateful node. Nodes with equal identities can share one copy of the state."""
     values = value_identities(graphs)
     return {
         node: tuple((spec.role, values[spec.source], spec.window) for spec in node.states)

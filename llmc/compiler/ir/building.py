@@ -1,4 +1,4 @@
-"""A short way to write the nodes of a decomposition."""
+"""A helper for building the nodes of a decomposition concisely."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Builder:
         return x if stop - start == x.shape[axis] else self("slice", x, axis=axis, start=start, stop=stop)
 
     def reshape(self, x: Node, *shape: int) -> Node:
-        """Unlike `Node.reshaped`, it puts the new node in this builder's layer, wherever `x` is."""
+        """Reshapes `x`. Unlike `Node.reshaped`, it puts the new node in this builder's layer, not in that of `x`."""
         return x if x.shape == shape else self("reshape", x, shape=shape)
 
     def clamp(self, x: Node) -> Node:

@@ -15,7 +15,7 @@ Rule = Callable[[Node], Node | None]
 
 
 class Graph:
-    """Nodes in running order, with no dead one.
+    """The nodes that the outputs depend on, in topological order.
 
     The input and the output named `MAIN` carry the ids, the hidden state or the logits. `outputs` adds others.
     """
@@ -79,11 +79,11 @@ class Graph:
         return [node for node in self.nodes if node.matches(op, module)]
 
     def rewrite(self, rule: Rule) -> Graph:
-        """Offers each node, its inputs already rewritten, to `rule`, which returns a replacement or None."""
+        """Returns the graph with `rule` applied to each node, inputs first. It gives a replacement or None."""
         return self.rebuild(lambda _original, node: rule(node))
 
     def rebuild(self, rule: Callable[[Node, Node], Node | None]) -> Graph:
-        """As `rewrite`, but `rule` gets the original node first, to look up what an analysis found about it."""
+        """Works like `rewrite`, but calls `rule(original, node)`, so that it can look up results keyed by old nodes."""
         rebuilt: dict[Node, Node] = {}
         for original in self.nodes:
             inputs = tuple(rebuilt[item] for item in original.inputs)

@@ -1,4 +1,4 @@
-"""Nodes, and the `Op` that gives a node its meaning. Each is defined in terms of the other."""
+"""`Node`, and the `Op` that defines its behaviour. They share a file because each refers to the other."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ class GraphError(Error):
 
 @dataclass(frozen=True)
 class ActivationRange:
-    """What calibration saw of a node's values."""
+    """The range of a node's values, as measured during calibration."""
 
     low: float
     high: float
     rms: float
-    sqnr_db: Mapping[int, float]  # bits -> signal over the noise of rounding to this range
-    scores: tuple[float, float] | None = None  # of an attention node: its visible scores, scaled but not yet capped
+    sqnr_db: Mapping[int, float]  # bits -> signal-to-quantization-noise ratio on this range
+    scores: tuple[float, float] | None = None  # attention only: the range of unmasked scores, before any soft cap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One operation and its result. Immutable: edit with `replace`.
 
-    `shape` is the shape for one token. Every value has a leading token axis besides, which the IR leaves unsaid, so one
-    graph serves every static shape and only an op that declares state can mix tokens.
+    `shape` is the shape for one token. The leading token axis is implicit, so one graph serves every static shape and
+    only an op that declares state can mix tokens.
     """
 
     op: str
@@ -71,7 +71,7 @@ class Node:
 
     @property
     def states(self) -> Sequence[StateSpec]:
-        """What the node keeps of earlier tokens. It is empty unless the node mixes tokens."""
+        """The state that the node keeps of earlier tokens, such as a KV cache. Empty unless it mixes tokens."""
         return self.traits.state(self) if self.traits.state else ()
 
     @property
@@ -88,7 +88,7 @@ class Node:
 
     @property
     def key(self) -> str:
-        """A hash of the node and all before it, for the cache key of a function that captures it."""
+        """A hash of the node and its ancestors, used in the work cache key of a function that captures the node."""
         return digest(structure_of(nodes_needed([self])), self.module, self.layer)
 
     @property
@@ -98,7 +98,7 @@ class Node:
 
     @property
     def matrices(self) -> dict[str, Weight]:
-        """The weights that may be quantized, by role: those that it multiplies by or looks rows up in."""
+        """The weights that may be quantized, by role: weight matrices and embedding tables."""
         return self._in_roles((*self.traits.matrices, *self.traits.lookup_tables))
 
     @property
@@ -109,7 +109,10 @@ class Node:
         return {role: self.weights[role] for role in roles if role in self.weights}
 
     def matches(self, op: str | None = None, module: str | None = None) -> bool:
-        """`module` is a glob on the module path, or on any dotted tail of it: `v_proj`, `layers.0.*`."""
+        """Returns whether the node has this op and module.
+
+        `module` is a glob on the module path, or on any dotted tail of it: `v_proj`, `layers.0.*`.
+        """
         if op is not None and self.op != op:
             return False
         return module is None or fnmatchcase(self.module, module) or fnmatchcase(self.module, f"*.{module}")
@@ -118,7 +121,7 @@ class Node:
         return dataclasses.replace(self, **changes)
 
     def with_weights(self, **weights: Weight | None) -> Node:
-        """A copy with these weights set, or removed where None."""
+        """Returns a copy with these weights set, or removed where None."""
         merged = {**self.weights, **weights}
         return self.replace(weights={role: weight for role, weight in merged.items() if weight is not None})
 
@@ -126,7 +129,7 @@ class Node:
         return self.replace(attrs={**self.attrs, **attrs})
 
     def beside(self, op: str, *inputs: Node, weights: Mapping[str, Weight] | None = None, **attrs: Any) -> Node:
-        """A new node in this one's module and layer."""
+        """Returns a new node with the same module and layer as this one."""
         return Node(op, inputs, attrs, weights or {}, self.module, self.layer)
 
     def decomposed(self) -> Node | None:
@@ -147,7 +150,7 @@ class Node:
 
 
 def nodes_needed(targets: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The nodes that must run to compute `targets` from the `known` ones, each after its inputs."""
+    """Returns the nodes that must run to compute `targets` from the `known` ones, in topological order."""
     ordered: dict[Node, None] = {}
     pending = [(node, False) for node in reversed(list(targets))]
     while pending:
@@ -161,7 +164,7 @@ def nodes_needed(targets: Iterable[Node], known: Container[Node] = ()) -> list[N
 
 
 def structure_of(nodes: Sequence[Node], weight_key: Callable[[Weight], Any] = lambda weight: weight.key) -> list[Any]:
-    """All that determines the values of these nodes, which are in running order, in a form that `digest` takes."""
+    """Returns all that determines the values of these topologically ordered nodes, in a form that `digest` takes."""
     index = {node: number for number, node in enumerate(nodes)}
     return [
         (
@@ -180,7 +183,7 @@ class StateSpec(NamedTuple):
 
     role: str
     source: Node  # the input that is written to it
-    shape: Dims  # of what one token adds
+    shape: Dims  # of one token's entry
     window: int  # how many of the latest tokens are read, the current one included; 0 for all
 
 
@@ -195,7 +198,7 @@ class Rotation(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
-    """An op's signature, shape rule, reference evaluation and traits. Passes ask the traits, not the op's name."""
+    """An op's signature, shape rule, reference evaluation and traits. Passes check traits rather than op names."""
 
     arity: int | None
     infer: Callable[[Signature], Dims]
@@ -204,19 +207,19 @@ class Op:
     weights: tuple[str, ...] = ()
     optional_weights: tuple[str, ...] = ()
     elementwise: bool = False
-    # What a node keeps of earlier tokens. An op without it computes each token alone.
+    # Lists the state that a node keeps of earlier tokens. An op without it computes each token independently.
     state: Callable[[Node], Sequence[StateSpec]] | None = None
     # The optional features that a node needs of a target: see `Capabilities.features`.
     features: Callable[[Node], frozenset[str]] = lambda _node: frozenset()
     matrices: tuple[str, ...] = ()  # roles of weights [outputs, inputs] that multiply the first input
     lookup_tables: tuple[str, ...] = ()  # roles of weights whose rows are picked by an integer input
     position_tables: tuple[str, ...] = ()  # roles of weights with a row for each position
-    # The same result from simpler ops, for a target that lacks this one. None where a node has no such form.
+    # Builds the same result from simpler ops, for a target that lacks this one. Returns None if it cannot.
     decompose: Callable[[Node], Node | None] = lambda _node: None
     integer_inputs: tuple[int, ...] = ()  # which inputs are integers. The others are floats.
     dtype: Callable[[Signature], DType] = lambda _given: "float"
     moves_values: bool = False  # only rearranges its inputs, so it takes integers as well as floats
-    proportional: bool = False  # one positive factor on every input, and on any `bias`, is that factor on the result
+    proportional: bool = False  # scaling every input and any `bias` by one c > 0 scales the result by c
     rotation: Rotation = field(default_factory=Rotation)
 
     def check(self, given: Signature) -> tuple[dict[str, Any], Dims, DType]:

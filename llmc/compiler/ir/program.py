@@ -15,12 +15,12 @@ from llmc.shapes import Shape
 
 @dataclass(frozen=True)
 class Stage:
-    """The embedding feeds the chunks in turn, and the last chunk feeds every slice of the head."""
+    """A separately compiled part of the model. The embedding feeds the chunks in turn, and the last feeds each head."""
 
     name: str
     role: Literal["model", "embedding", "chunk", "head"]
     graph: Graph
-    shapes: tuple[Shape, ...] = ()  # the static forms to write; their cache is 0 outside chunks
+    shapes: tuple[Shape, ...] = ()  # the static shapes to compile; their cache size is 0 outside chunks
 
     @property
     def weight_bytes(self) -> int:
@@ -47,7 +47,7 @@ class Program:
 
     @property
     def weight_bytes(self) -> int:
-        """Counting a tied or sliced weight once."""
+        """The size of all weights, counting a tied or sliced weight once."""
         stored: set[Weight] = {origin(weight)[0] for stage in self.stages for weight in stage.graph.weights}
         return sum(weight.nbytes for weight in stored)
 

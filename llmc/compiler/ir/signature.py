@@ -1,4 +1,4 @@
-"""What an op's shape rule is given, and what its reference evaluation may ask for."""
+"""The arguments that an op's shape rule and its reference evaluation receive."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Signature(NamedTuple):
 
 
 class Step(Protocol):
-    """What an evaluation may ask for: whole sequences laid end to end, and access to weights."""
+    """What an op's evaluation receives: the lengths and positions of the packed sequences, and access to weights."""
 
     lengths: Sequence[int]
     positions: Tensor

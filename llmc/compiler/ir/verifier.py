@@ -1,4 +1,4 @@
-"""Checks what no single node can. A node checks its own signature and shape when it is made."""
+"""Checks the rules that span several nodes or stages. A node checks its own signature and shape when it is made."""
 
 from llmc.compiler.ir.aliases import state_identities
 from llmc.compiler.ir.graph import Graph
@@ -46,7 +46,10 @@ def _check_slots(program: Program) -> None:
 
 
 def _check_further_values(stage: Stage, named: dict[str, Node]) -> None:
-    """A name means one value in the whole program. `named` has those of the earlier stages, and gains this one's."""
+    """Checks that each further input or output name means one value in the whole program.
+
+    `named` holds the names from earlier stages, and this stage's are added to it.
+    """
     graph = stage.graph
     for name, node in (*graph.further_inputs.items(), *graph.further_outputs.items()):
         if stage.role == "head":

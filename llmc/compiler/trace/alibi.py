@@ -75,9 +75,10 @@ class _Total:
         return torch.stack([term[:, queries, keys] for term in self._terms]).abs().sum(0)
 
     def candidate_slopes(self, window: int) -> list[Tensor]:
-        """Returns two estimates, of which the first is exact and the same at every length for the usual spellings.
+        """Returns two estimates of the slopes.
 
-        It is the step between two neighbouring keys, where the bias is nearest zero. The second spans the longest row.
+        The first is the step between neighbouring keys where the bias is nearest zero. For the usual implementations it
+        is exact, and the same at every length. The second is the mean step along the longest row.
         """
         last = self._tokens - 1
         first = 0 if self.is_separable or not window else self._tokens - window

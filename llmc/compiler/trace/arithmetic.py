@@ -16,7 +16,7 @@ from llmc.compiler.trace import attention, layout
 from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, means
 from llmc.compiler.weights import TransposedWeight, Weight, slice_rows
 
-_STEP_GAIN = 2.0**14  # float16 holds it
+_STEP_GAIN = 2.0**14  # a power of two that fits in float16
 
 
 def _is_activation(value: Any) -> bool:
@@ -217,7 +217,7 @@ def where(recorder: Recorder, condition: Tensor, a: Any, b: Any) -> Tensor:
 
 
 def softplus(recorder: Recorder, x: Symbol, beta: float = 1, threshold: float = 20) -> Tensor:
-    if threshold < 15:  # above that, the switch to x is lost in rounding
+    if threshold < 15:  # from 15 up, the threshold's effect is below float32's rounding
         raise recorder.refusal(f"uses softplus with a threshold of {threshold}")
     return unary("softplus", recorder, x) if beta == 1 else torch.nn.functional.softplus(x * beta) / beta
 

@@ -33,12 +33,12 @@ class Scores(Meaning):
     scale: float = 1.0
     cap: float | None = None
     masks: tuple[Mask, ...] = ()
-    zeroed: Tensor | None = None  # scores that a product set to 0, which the next mask has to hide
+    zeroed: Tensor | None = None  # scores that were multiplied by 0, which a later mask must hide
     normalized: bool = False  # the softmax has been taken
     biases: tuple[Bias, ...] = ()
     shifted: bool = False  # each row's maximum was subtracted, which only the softmax undoes
     sinks: Weight | None = None
-    sink_column: int | None = None  # where the sinks are, while they are joined to the key axis
+    sink_column: int | None = None  # the index of the sinks' column, while it is concatenated to the key axis
 
 
 def scores(recorder: Recorder, query: Symbol, key: Symbol) -> Symbol:
@@ -106,7 +106,7 @@ def attention_node(recorder: Recorder, found: Scores, values: Node) -> Node:
 
 
 def _changed(recorder: Recorder, x: Symbol, *others: Any, with_sinks: bool = False, **changes: Any) -> Symbol:
-    """Returns the scores `x` with `changes`, broadcast with `others`. Only `with_sinks` may `x` hold a sink column."""
+    """Returns the scores `x` with `changes`, broadcast with `others`. Refuses sinks unless `with_sinks` is set."""
     if not isinstance(x.meaning, Scores):
         raise recorder.refusal(OWN_MASK)
     if x.meaning.normalized:
@@ -180,7 +180,8 @@ def _hidden_and_biases(addend: Any, heads: Sequence[int]) -> tuple[Tensor | None
     hidden = values <= -_HIDING
     if bool((hidden | (values == 0)).all()):
         return hidden if hidden.any() else None, []
-    # A steep ALiBi slope goes that low too, in a long context. A mask does so for every head, and depends on the query.
+    # In a long context a steep ALiBi slope reaches such values too. Only a mask hides a key from every head, and varies
+    # with the query.
     hidden = hidden.reshape(-1, *hidden.shape[-2:]).all(0)
     return hidden if len(hidden) > 1 and hidden.any() else None, [Bias.of(values, heads)]
 

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from llmc.compiler.checkpoint import StoredTensor
 from llmc.errors import InputError
 
-# A stored buffer can be a mask or a set of frequencies, whose values the tracer needs. A larger one is a weight.
+# The tracer needs the values of stored buffers such as masks and frequencies. Larger buffers are treated as weights.
 _LARGEST_READ = 2**22
 
 

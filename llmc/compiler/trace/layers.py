@@ -1,4 +1,4 @@
-"""Numbers a model's layers, and makes them a plain chain where they are not one."""
+"""Numbers a model's layers, and rewrites the graph so that each layer reads only the output of the one before."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ _BEFORE_LAYERS = -1
 
 
 def list_of(module: str) -> str | None:
-    """The path of the outermost list of modules that this module is in."""
+    """Returns the path of the outermost list of modules that this module is in."""
     parts = module.split(".")
     return next((".".join(parts[:depth]) for depth, part in enumerate(parts) if part.isdigit()), None)
 
 
 def layer_lists(graph: Graph) -> set[str]:
-    """Returns the lists that hold an op which mixes tokens. Each run of one of their entries is a layer."""
+    """Returns the paths of the module lists that hold a token-mixing op. Each call of an entry is a layer."""
     return {path for node in graph if node.states and (path := list_of(node.module)) is not None}
 
 
 def as_chain(graph: Graph) -> Graph:
-    """Lets exactly one vector pass from each layer to the next, so that the model can be cut there.
+    """Returns a graph in which exactly one vector passes from each layer to the next, so that it can be cut there.
 
     Whatever else a later layer needs (its own embedding, an earlier layer's keys and values) is joined to the hidden
     state at the end of a layer, and sliced off it in the next.
@@ -49,9 +49,9 @@ def as_chain(graph: Graph) -> Graph:
 
 
 def _stages(graph: Graph) -> dict[Node, int]:
-    """A node outside the layers goes with the last layer that it depends on.
+    """Returns the layer of each node. A node outside the layers joins the last layer that it depends on.
 
-    Lookups, and what follows from positions alone, go before the first.
+    Embedding lookups, and values computed from positions alone, go before the first layer.
     """
     stages: dict[Node, int] = {}
     positional: set[Node] = set()
@@ -71,7 +71,7 @@ def _is_hidden_state(nodes: list[Node], stage: int) -> bool:
 
 
 def _carried(nodes: list[Node], layer: int | None, following: int) -> list[Node]:
-    """The same values in the following layer."""
+    """Returns the same values as nodes of the following layer, passed to it in one concatenated vector."""
     flat = [_reshaped(node, (node.size,), layer) for node in nodes]
     if len(flat) == 1:
         return [_reshaped(flat[0], nodes[0].shape, following)]

@@ -63,7 +63,7 @@ def slice_(
         return recorder.symbol(x.activation.node, shape, x.activation.axis)
     if dim == x.activation.axis:
         raise recorder.mixes_tokens("a slice of the token axis")
-    if not taken:  # only a concatenation can use it, and skips it
+    if not taken:  # an empty slice is only valid in a concatenation, which skips it
         return Symbol(recorder, shape, x.meaning)
     node, axis = recorder.shaped(x, x.kept_axes), x.kept_axes.index(dim)
     if step == 1:

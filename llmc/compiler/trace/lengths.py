@@ -1,4 +1,4 @@
-"""Finds the lengths of input for which one trace holds, and joins the traces on both sides of a LongRoPE switch."""
+"""Finds the input lengths for which one trace is valid, and joins the traces on both sides of a LongRoPE switch."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ def longest_extension(record: Record, base: Recorded, wanted: int) -> Recorded |
             return True
         if not (_extends(longer, base) and _extends(longer, shorter)):
             return True
-        best = longer  # the search only goes up from a length that holds
+        best = longer  # after a success, the search only tries longer lengths
         return False
 
     if not fails(wanted):
         return best
-    # Long traces are slow and most limits are powers of two, so those come first, then the length just past the best.
+    # Long traces are slow and most limits are powers of two, so try those first, then one token past the best.
     powers = [2**exponent for exponent in range(wanted.bit_length()) if base.tokens < 2**exponent < wanted]
     index = bisect_left(powers, True, key=fails)
     good, bad = [base.tokens, *powers][index], [*powers, wanted][index]
@@ -65,7 +65,7 @@ def past_switch(record: Record, short: Recorded, wanted: int) -> Recorded | None
         return None
     if _paired_tables(first, short) is None:
         return None
-    # It takes two lengths past the switch to see that the tables have settled.
+    # Two lengths past the switch are needed to see that the tables have stopped changing.
     long = longest_extension(record, first, max(wanted, switch + 2))
     if long is None or (pairs := _paired_tables(long, short)) is None:
         return None
@@ -81,7 +81,7 @@ def past_switch(record: Record, short: Recorded, wanted: int) -> Recorded | None
 
 
 def _joined(before: Weight, after: Weight, switch: int, flat: bool) -> Weight:
-    """Returns `switch` rows of `before`, then `after`. If `flat`, `before` is the value of every one of its rows."""
+    """Returns `switch` rows of `before`, then `after`. If `flat`, `before` is a single row, which is repeated."""
     if isinstance(before, ArrayWeight) and isinstance(after, ArrayWeight):
         return ArrayWeight(torch.cat([before.values.expand(switch, *after.shape[1:]), after.values]))
     if flat:
@@ -120,7 +120,7 @@ def _attributes(node: Node, tokens: int) -> dict[str, object]:
 
 
 def _same_weights(a: Node, b: Node) -> bool:
-    """ALiBi slopes are estimated from rounded values, so they may differ in their last digits."""
+    """Returns whether the nodes have the same weights. ALiBi slopes are estimates, so they get a tolerance."""
     return a.weights.keys() == b.weights.keys() and all(
         weight is b.weights[role]
         or (role == "slopes" and torch.allclose(weight.read(), b.weights[role].read(), rtol=1e-4, atol=1e-5))

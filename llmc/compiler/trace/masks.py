@@ -90,6 +90,6 @@ def window_of(recorder: Recorder, masks: Sequence[Mask]) -> int:
         if window and torch.equal(found, (keys <= queries) & (keys > queries - window)):
             continue
         if bool((found & (keys > queries)).any()):
-            raise recorder.refusal("lets tokens attend to later ones, so it is no decoder")
+            raise recorder.refusal("lets tokens attend to later ones, so it is not a causal decoder")
         raise recorder.refusal("has an attention mask that is neither causal nor a sliding window")
     return window if window < tokens else 0

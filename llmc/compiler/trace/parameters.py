@@ -1,4 +1,4 @@
-"""Rules for ATen calls on weights alone. Each is put off until the weights are read."""
+"""Rules for ATen calls whose tensors are all weights. Each call is deferred until the weights are read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rules for the ATen ops that a router is made of: softmax, top-k, maxima, and gathering by indices."""
+"""Rules for the ATen ops in a mixture-of-experts router: softmax, top-k, max and gather."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from llmc.compiler.trace.symbols import ROUTES, Activation, Recorder, Symbol, me
 
 
 def _along(recorder: Recorder, op: str, dim: int, *inputs: Symbol, **attrs: Any) -> Symbol:
-    """Records an op of the last axis along `dim`. The result has the other axes of the last input."""
+    """Records `op`, which works on the last axis, along `dim`. The result has the other axes of the last input."""
     last = [layout.transpose(recorder, x, dim, -1) for x in inputs]
     if any(x.activation.axis == x.ndim - 1 for x in last):
         raise recorder.mixes_tokens(f"a {op.replace('_', '-')} over tokens")

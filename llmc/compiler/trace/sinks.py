@@ -1,4 +1,4 @@
-"""Rules for attention sinks, in both usual spellings, and for the row maximum that models subtract before a softmax.
+"""Rules for attention sinks, in both common forms, and for the row maximum that models subtract before a softmax.
 
 softmax(cat([scores, sinks], -1))[..., :-1] @ values
 softmax(scores) @ values * sigmoid(logsumexp(scores, -1) - sinks)
@@ -50,7 +50,7 @@ def _sinks(recorder: Recorder, value: Any, shape: Sequence[int], query_axis: int
 
 
 def _unnormalized(recorder: Recorder, x: Any) -> Scores:
-    """Returns the scores that a sink is to compete with."""
+    """Returns the `Scores` of `x`. Refuses them if they are already normalized, shifted, zeroed or joined to sinks."""
     if not means(x, Scores):
         raise recorder.refusal(attention.OWN_MASK)
     if x.meaning.normalized or x.meaning.shifted or x.meaning.sinks or x.meaning.zeroed is not None:
@@ -127,7 +127,7 @@ def sigmoid(recorder: Recorder, x: Symbol) -> Symbol:
 
 
 def mul(recorder: Recorder, a: Any, b: Any) -> Symbol:
-    """Multiplies attention's weights, or its result, by the share that the sinks leave to the keys."""
+    """Records the product of attention's weights or result with the sigmoid gate, as attention with sinks."""
     gate, x = (a, b) if means(a, RowValue) else (b, a)
     if _is_row_value(gate, "sigmoid"):
         plain, with_sinks = gate.meaning.scores, replace(gate.meaning.scores, sinks=gate.meaning.sinks)

@@ -158,7 +158,7 @@ class SourceNetwork:
             return config, transformers.AutoModelForCausalLM
         if (
             type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        ):  # given text alone, it runs its text tower
+        ):  # with text-only input, it runs just its language model
             return config, transformers.AutoModelForImageTextToText
         raise UnsupportedError(f"A {model_type} model is not a causal language model, and llmc exports only those.")
 
@@ -176,7 +176,7 @@ class SourceNetwork:
 
 
 def _drop_initial_values(model: nn.Module) -> None:
-    """Moves parameters to the meta device that factories such as `torch.normal` made elsewhere, with random values."""
+    """Moves to the meta device any parameter that a factory such as `torch.normal` created with real storage."""
     twins: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in module._parameters.items():

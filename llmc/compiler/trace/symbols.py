@@ -25,7 +25,7 @@ class Meaning:
 
 @dataclass(frozen=True)
 class Activation(Meaning):
-    """A value per token. `node` holds its elements in the order of the torch shape, the token axis left out."""
+    """An activation. `node` holds one token's elements, in the order of the torch shape without its token axis."""
 
     node: Node
     axis: int  # the token axis of the torch shape
@@ -58,7 +58,7 @@ class Symbol(Tensor):
     recorder: Recorder
     shared: Storage
     version: int
-    slice_of: tuple[Symbol, int, range] | None = None  # the tensor that a write into this one changes, and where
+    slice_of: tuple[Symbol, int, range] | None = None  # (base, axis, range): a write here also changes the base
 
     def __new__(
         cls, recorder: Recorder, shape: Sequence[int], meaning: Meaning, dtype: torch.dtype = torch.float32
@@ -140,11 +140,11 @@ class Recorder:
     tokens: int
     model_type: str
     dispatch: Callable[..., Any]
-    # Kept from one trace of a model to the next, so that weights which are made alike are one object.
+    # Kept across the traces of one model, so that weights derived in the same way are the same object.
     derived: dict[Hashable, Any] = field(default_factory=dict)
     scopes: list[tuple[str, int | None]] = field(default_factory=lambda: [("", None)])
     windows: dict[Hashable, int] = field(default_factory=dict)
-    drops_bfloat16: bool = False  # an ALiBi bias that the model rounds to bfloat16 was recorded without that
+    drops_bfloat16: bool = False  # the model rounds its ALiBi bias to bfloat16, and the trace does not
     _tables: list[ArrayWeight] = field(default_factory=list)
     routing_module: str | None = None  # the parent of the module that last took a top-k
     _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
@@ -152,7 +152,7 @@ class Recorder:
 
     def refusal(self, reason: str) -> UnsupportedError:
         if self.routing_module and f"{self.scopes[-1][0]}.".startswith(f"{self.routing_module}."):
-            reason = ROUTES  # whatever fails beside a router is a part of the routing
+            reason = ROUTES  # a failure in the module that holds a router is caused by the routing
         where = f"module {self.scopes[-1][0]}" if self.scopes[-1][0] else "top level"
         return UnsupportedError(
             f"llmc cannot export this {self.model_type} model: its {where} {reason}. "

@@ -1,4 +1,4 @@
-"""Keeps an embedding tied to the head when the model looks a few token ids up in another row."""
+"""Keeps an embedding tied to the head when the model redirects a few token ids to another row."""
 
 from __future__ import annotations
 

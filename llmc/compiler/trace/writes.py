@@ -1,4 +1,4 @@
-"""Rules for writes into tensors. The IR has none, so a write gives the symbol a new meaning."""
+"""Rules for in-place writes. The IR has none, so a write rebinds the symbol to a new value."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from llmc.compiler.trace.token_ids import Ids
 
 @dataclass(frozen=True)
 class Blank(Meaning):
-    """An empty tensor. Once slices have filled it, it is their concatenation."""
+    """An uninitialized tensor, as from `empty_like`. Once its slices are all written, it is their concatenation."""
 
     pieces: dict[tuple[int, int], Symbol] = field(default_factory=dict)  # by axis and start
 

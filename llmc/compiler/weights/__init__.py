@@ -1,4 +1,4 @@
-"""Weights as descriptions: each has a shape without I/O, and is read in row tiles."""
+"""Lazy weights. Each has a shape without any I/O, and is read in tiles of rows."""
 
 from llmc.compiler.weights.base import ArrayWeight, StoredWeight, Weight
 from llmc.compiler.weights.quantized import (

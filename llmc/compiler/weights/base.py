@@ -25,7 +25,7 @@ TILE_ELEMENTS = 2**19
 
 
 class Weight(ABC):
-    """Reads as float32, whatever it is stored as. Two nodes share storage when they hold the same object."""
+    """A lazy tensor that reads as float32, however it is stored. Nodes that hold the same object share storage."""
 
     shape: tuple[int, ...]
     name: str
@@ -33,10 +33,10 @@ class Weight(ABC):
 
     @abstractmethod
     def read_rows(self, start: int, stop: int) -> Tensor:
-        """Rows of axis 0. The caller must not write into the result."""
+        """Returns rows of axis 0. The caller must not write into the result."""
 
     def identity(self) -> tuple[Any, ...]:
-        """JSON-able values that determine the content. By default, every attribute."""
+        """Returns JSON-serializable values that determine the content. The default hashes every attribute."""
         return (code_identity(vars(self)),)
 
     @cached_property
@@ -70,7 +70,7 @@ class Weight(ABC):
         return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def read(self) -> Tensor:
-        """The whole weight, which for an embedding table can be gigabytes: prefer `tiles` and `read_rows`."""
+        """Returns the whole weight. An embedding table can be gigabytes, so prefer `tiles` and `read_rows`."""
         if self.tile_rows >= self.rows:
             return self.read_rows(0, self.rows)
         whole = torch.empty(self.shape)
@@ -102,7 +102,7 @@ class ArrayWeight(Weight):
 
 
 class StoredWeight(Weight):
-    """A tensor of a checkpoint. In a dry run from a config alone it has a shape and nothing to read."""
+    """A tensor in a checkpoint. In a dry run from a config alone, it has a shape but no data."""
 
     def __init__(
         self, name: str, shape: tuple[int, ...], tensor: StoredTensor | None, file_digest: Callable[[Path], str]
@@ -119,7 +119,7 @@ class StoredWeight(Weight):
         finally:
             if self._stamp:
                 check_unchanged(self._stored.path, self._stamp)
-        # A sum is one fast pass, and is finite unless an element is not or the values are absurdly large.
+        # Summing is the fast check. A sum can also overflow, so the elements are checked before raising.
         if not math.isfinite(rows.sum()) and not rows.isfinite().all():
             raise InputError(
                 f"Tensor {self._stored.name} in {self._stored.path.name} holds NaN or infinity. "

@@ -1,4 +1,4 @@
-"""The one quantized representation: symmetric integers, and a scale for each group of a row."""
+"""Quantized weights: symmetric integers, with a scale for each group of columns in a row."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ class Grid:
     """The values that a quantized weight can take. Every scale is exact in float16, and never zero."""
 
     bits: Literal[4, 8]
-    group_size: int | None  # None is one scale a row. The last group of a row may be short.
-    signed_scales: bool = True  # a negative scale puts a group's largest value on the grid's longer side
+    group_size: int | None  # None means one scale per row. The last group of a row may be short.
+    signed_scales: bool = True  # a negative scale can map a group's largest value to -8 rather than 7
     bfloat16_scales: bool = False  # exact in bfloat16 as well
-    stepped_scales: bool = False  # a row's scales are whole sixteenths of its largest: see `stepped`
+    stepped_scales: bool = False  # a row's scales are multiples of 1/16 of its largest: see `stepped`
     normal_float: bool = False  # NF4: an integer plus 8 is an index into NF4_LEVELS.
 
     @property
@@ -53,14 +53,14 @@ class Grid:
         return rows * (-(-padded * self.bits // 8) + 2 * self.groups(columns))
 
     def grouped(self, values: Tensor) -> Tensor:
-        """[rows, columns] as [rows, groups, group size], padded with zeros."""
+        """Returns [rows, columns] reshaped to [rows, groups, group size], padded with zeros."""
         size = self.group_size or values.shape[1]
         if padding := -values.shape[1] % size:
             values = torch.nn.functional.pad(values, (0, padding))
         return values.reshape(len(values), -1, size)
 
     def storable(self, scales: Tensor) -> Tensor:
-        """The nearest scales that every chosen target holds exactly."""
+        """Returns the nearest nonzero scales that are exact in float16, and in bfloat16 if the grid requires it."""
         smallest = _SMALLEST_SCALE / 8 if self.bfloat16_scales else _SMALLEST_SCALE / 1024
         magnitude = scales.abs().clamp_(min=smallest).to(torch.bfloat16 if self.bfloat16_scales else torch.float16)
         return magnitude.half().float().copysign_(scales)
@@ -81,7 +81,7 @@ class Grid:
         return ((sizes / step).round_().clamp_(1, 16).masked_fill_(sizes == largest, 16) * step).copysign_(scales)
 
     def covering_scales(self, groups: Tensor) -> Tensor:
-        """Scales that put each group's extreme on the end of the grid."""
+        """Returns the min-max scales, which map each group's extreme value to the end of the grid."""
         low, high = groups.amin(-1), groups.amax(-1)
         if self.normal_float:
             return torch.maximum(high, -low)
@@ -105,7 +105,7 @@ class QuantizedTile(NamedTuple):
 
 
 class QuantizedWeight(Weight):
-    """A matrix on a grid. A subclass gives `read_quantized`."""
+    """A quantized matrix. A subclass implements `read_quantized`."""
 
     def __init__(self, shape: tuple[int, ...], grid: Grid, name: str) -> None:
         self.shape = shape
@@ -132,7 +132,7 @@ class QuantizedWeight(Weight):
 
 
 class RoundedWeight(QuantizedWeight):
-    """Another weight rounded to the nearest grid point, as it is read."""
+    """Another weight, quantized by round-to-nearest as it is read."""
 
     def __init__(self, source: Weight, grid: Grid) -> None:
         super().__init__(source.shape, grid, source.name)
@@ -170,9 +170,9 @@ class QuantizedArray(QuantizedWeight):
 
 
 def pack_nibbles(integers: Tensor, offset: int = 0) -> np.ndarray:
-    """Two 4-bit values a byte along the last axis, the even column in the low half, after adding `offset`."""
+    """Adds `offset`, and packs two 4-bit values per byte along the last axis, the even column in the low nibble."""
     if integers.shape[-1] % 2:
         integers = torch.nn.functional.pad(integers, (0, 1))
-    # Through one axis: a single row counts as contiguous whatever its stride, which the wider view would refuse.
+    # Flatten first: a single row counts as contiguous whatever its stride, and the int16 view would reject it.
     pairs = (integers + offset).contiguous().view(-1).view(torch.int16).view(*integers.shape[:-1], -1)
     return ((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).to(torch.uint8).numpy()

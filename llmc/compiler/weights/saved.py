@@ -13,7 +13,7 @@ from llmc.compiler.weights.quantized import Grid, QuantizedTile, QuantizedWeight
 
 
 class SavedQuantized(QuantizedWeight):
-    """A file of rows, each its integers (two a byte at 4 bits) and then its float16 scales."""
+    """A quantized weight in a file. Each row holds its integers (two per byte at 4 bits), then its float16 scales."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], grid: Grid, name: str, origin_key: str) -> None:
         super().__init__(shape, grid, name)

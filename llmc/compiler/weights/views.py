@@ -63,26 +63,26 @@ def _from_spans(spans: Sequence[Span]) -> Weight:
 
 
 def slice_rows(weight: Weight, start: int, stop: int) -> Weight:
-    """Rows of a weight. A quantized one stays quantized."""
+    """Returns a lazy slice of a weight's rows. A quantized weight stays quantized."""
     if (start, stop) == (0, weight.rows):
         return weight
     return _from_spans(list(weight.within(start, stop)) if isinstance(weight, _Spans) else [(weight, start, stop)])
 
 
 def concat_rows(weights: Sequence[Weight]) -> Weight:
-    """Weights of one width and one storage, stacked."""
+    """Returns the lazy row-wise concatenation of weights that have the same width and storage format."""
     if len({(weight.shape[1:], weight.storage) for weight in weights}) != 1:
         raise ValueError(f"cannot stack {list(weights)}: their widths or storage differ")
     return _from_spans([(weight, 0, weight.rows) for weight in weights])
 
 
 def is_view(weight: Weight) -> bool:
-    """Whether it is only rows of other weights, sliced or stacked."""
+    """Returns whether the weight is only a slice or concatenation of other weights' rows."""
     return isinstance(weight, _Spans)
 
 
 def origin(weight: Weight) -> tuple[Weight, int]:
-    """The weight that this one is a slice of, and its first row there. It lets a target store a tied head once."""
+    """Returns the weight that this one is a slice of, and its first row there. Targets use it to find a tied head."""
     if isinstance(weight, _Spans) and len(weight.spans) == 1:
         return weight.spans[0][:2]
     return weight, 0
@@ -129,7 +129,7 @@ class TransposedWeight(Weight):
 
 
 class MappedWeight(Weight):
-    """`function(rows, *whole)` on each row tile of `sources[0]`, so that a table of any size streams.
+    """Applies `function(rows, *whole)` lazily to each row tile of `sources[0]`, so that a table of any size streams.
 
     The other `sources` are tiled alongside, and must have as many rows. The weights in `whole` are read entirely.
     """
@@ -162,7 +162,7 @@ class MappedWeight(Weight):
 
 
 class ComputedWeight(Weight):
-    """`function(*sources)` on whole weights, for transforms that mix rows."""
+    """Applies `function(*sources)` lazily to whole weights, for transforms that mix rows."""
 
     def __init__(self, function: Callable[..., Tensor], *sources: Weight, shape: tuple[int, ...] | None = None) -> None:
         self.function, self.sources = function, sources

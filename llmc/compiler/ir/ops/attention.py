@@ -87,8 +87,8 @@ def _features(node: Node) -> frozenset[str]:
     return frozenset(_FEATURES[role] for role in node.weights)
 
 
-# `window` and `softcap` are off at 0. `slot` numbers its keys and values in the cache.
-# `sinks` [query heads] is one more logit in each head's softmax, which has no value.
+# 0 disables `window` and `softcap`. `slot` is the index of the node's keys and values in the KV cache.
+# `sinks` [query heads] is an extra logit in each head's softmax, with no value vector.
 # `slopes` [query heads] is ALiBi: `slope * (key position - query position)` is added to the scaled and capped scores.
 define(
     "attention",

@@ -11,7 +11,7 @@ def _shape(given: Signature) -> Dims:
 
 
 def _as_floats(integers: Node) -> Node | None:
-    """Returns the same numbers from the floats that they were made of, for a target that has no integers."""
+    """Returns these integers as floats, by bypassing the `to_int` that made them. Returns None if there is none."""
     if integers.op == "to_int":
         return integers.inputs[0]
     parts = [_as_floats(item) for item in integers.inputs] if integers.traits.moves_values else [None]

@@ -1,4 +1,4 @@
-"""Arithmetic and activation functions, value by value."""
+"""Elementwise arithmetic and activation functions."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _rsqrt(node: Node) -> Node:
 
 
 def _softplus(node: Node) -> Node:
-    """relu(x) + log(1 + exp(-|x|)), which cannot overflow."""
+    """Returns relu(x) + log(1 + exp(-|x|)), which cannot overflow."""
     op, [x] = Builder(node), node.inputs
     tail = op("log", op("add", op("exp", op("neg", op("abs", x))), 1.0))
     return op("add", op("relu", x), tail)
@@ -53,7 +53,7 @@ def _gelu(node: Node) -> Node:
 
 
 def _gelu_tanh(node: Node) -> Node:
-    """x * sigmoid(2u), which equals x * (1 + tanh(u)) / 2."""
+    """Returns x * sigmoid(2u), which equals x * (1 + tanh(u)) / 2."""
     op, [x], factor = Builder(node), node.inputs, 2 * math.sqrt(2 / math.pi)
     slope = op("add", op("mul", op("mul", x, x), 0.044715 * factor), factor)
     return op("mul", x, op("sigmoid", op("mul", x, slope)))

@@ -17,7 +17,7 @@ def _shape(given: Signature) -> Dims:
 
 
 def _decomposed(node: Node) -> Node:
-    """A sum over one-hot rows. An index may be a quarter off, as it may be on an integer grid."""
+    """Returns the gather as a sum over one-hot rows. An index may be off by 0.25, as quantization can leave it."""
     op, (x, indices) = Builder(node), node.inputs
     size = x.shape[-1]
     rows = x.size // size

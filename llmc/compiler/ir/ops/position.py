@@ -1,4 +1,4 @@
-"""The row of a table [positions, *shape] at each token's position, and the LongRoPE switch that tables can have.
+"""The `position` op, which reads each token's row of a table [positions, *shape], and the LongRoPE switch.
 
 With `switch` = S, a table holds S rows for sequences of at most S tokens, then the rows for longer sequences.
 """

@@ -30,7 +30,7 @@ def _sum(node: Node) -> Node:
 
 
 def _max(node: Node) -> Node:
-    """The larger of two halves, again and again. The halves of an odd size overlap."""
+    """Returns the maximum as a tree of elementwise maxima of two halves. The halves of an odd size overlap."""
     op, [x], axis = Builder(node), node.inputs, node.attrs["axis"]
     while (size := x.shape[axis]) > 1:
         half = math.ceil(size / 2)

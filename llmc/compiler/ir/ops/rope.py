@@ -19,7 +19,7 @@ def _rope_shape(given: Signature) -> Dims:
 
 
 def _rope(step: Step, node: Node, x: Tensor) -> Tensor:
-    """Turns pairs of the first 2 * P channels of each head by tables [positions, P]; the rest pass through."""
+    """Rotates the first P pairs of channels of each head by the tables [positions, P]. The rest pass through."""
     cos, sin = (step.lookup(node.weights[role], table_rows(step, node))[:, None] for role in ("cos", "sin"))
     pairs = cos.shape[-1]
     turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]

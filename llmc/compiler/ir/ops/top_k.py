@@ -12,7 +12,8 @@ from llmc.compiler.ir.building import Builder
 from llmc.compiler.ir.node import Node, Op, define
 from llmc.compiler.ir.signature import REQUIRED, Dims, Signature, Step, expect
 
-# Nine such gains, each of which float16 holds, take float32's smallest normal number to 1.
+# A step function needs a gain of 2**126 to take float32's smallest normal number to 1. It is applied as nine factors,
+# so that each fits in float16.
 _GAIN, _GAINS = 2.0**14, 9
 
 
@@ -33,15 +34,15 @@ def _decomposed(node: Node) -> Node:
     rows, indices = x.size // size, torch.arange(size)
 
     def differences(values: Node) -> Node:
-        """[rows, i, j] is values[j] - values[i]."""
+        """Returns [rows, i, j], which holds values[j] - values[i]."""
         return op("sub", op.reshape(values, rows, 1, size), op.reshape(values, rows, size, 1))
 
     larger = op.clamp(differences(x))
     for _ in range(_GAINS):
         larger = op("minimum", op("mul", larger, _GAIN), 1.0)
     ranks = op("sum", larger, axis=2)
-    # Equal values share a rank, so the ranks are ranked again, with ties going to the lower index. The steep slopes
-    # from here on let whole numbers be a quarter off, as they may be on an integer grid.
+    # Equal values share a rank, so the ranks are ranked again, with ties going to the lower index. From here on, steep
+    # ramps tolerate an error of 0.25 in each whole number, which quantized activations can have.
     earlier = (indices < indices[:, None]).float()
     ahead = op.clamp(op("sub", 4 * earlier - 1.5, op("mul", differences(ranks), 4.0)))
     places = op.reshape(op("sum", ahead, axis=2), rows, 1, size)
