@@ -23,15 +23,18 @@ class Legalize(Pass):
 
 
 def legalize(program: Program, capabilities: Capabilities) -> Program:
-    # A decomposition may reach past its node's inputs. What it finds there is done with, and must not be copied.
+    # A decomposition may read nodes upstream of its inputs. Those are already legalized, and must not be copied.
     done: set[Node] = set()
 
     def legal_form(node: Node, inside: tuple[str, ...]) -> Node | None:
-        """`inside` names the ops whose decompositions led here: two ops may each be written in terms of the other."""
-        # The decompositions of its readers skip a `to_int`, so a target without integers is left with none.
+        """Returns the node in ops that the target has, or None.
+
+        `inside` lists the ops being decomposed. It stops the recursion when two ops decompose into each other.
+        """
+        # Keep `to_int`: the decompositions of its readers bypass it, so it drops out on a target without integers.
         if capabilities.takes(node) or node.op == "to_int":
             return node
-        # The parts of a node that is already measured would have no ranges.
+        # A node with an activation range is not decomposed, because its parts would have no ranges.
         if node.op in inside or node.range or (result := node.decomposed()) is None:
             return None
         rebuilt: dict[Node, Node] = {}

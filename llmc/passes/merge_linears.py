@@ -1,4 +1,4 @@
-"""One matrix product in place of several that share an input."""
+"""Merges linears that share an input, such as the q, k and v projections, into one matrix product."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from llmc.compiler.weights import ArrayWeight, concat_rows
 
 @dataclass(frozen=True)
 class MergeLinears(Pass):
-    """Stacks the weights of linears that read one value, so that a CPU quantizes it and wakes its threads once.
+    """Merges linears that share an input, so that a CPU engine quantizes the input and starts its threads once.
 
     q = linear(x, Wq); k = linear(x, Wk)  ->  qk = linear(x, [Wq; Wk]); q = slice(qk); k = slice(qk)
     """

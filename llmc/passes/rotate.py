@@ -1,4 +1,4 @@
-"""Orthogonal rotations folded into the weights. They spread outliers, which round badly, over all channels."""
+"""Folds orthogonal rotations into the weights. They spread outliers, which quantize badly, over all channels."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Rotate(Pass):
 
     linear(rms_norm(x, g), W)  ->  linear(rms_norm(x R), W diag(g) R)
 
-    The final norm's weight becomes one width-by-width matrix of its own, so that a tied head stays tied.
+    The final norm's weight becomes a separate width-by-width matrix, so that a tied head stays tied.
     """
 
     def run(self, program: Program, context: Context) -> Program:
@@ -47,7 +47,10 @@ def _signs(width: int) -> Tensor:
 
 
 def rotated(x: Tensor) -> Tensor:
-    """`x @ R`. R is random signs, then the Hartley transform: as flat as Hadamard's, and there for any width."""
+    """Returns `x @ R`, where R is random signs followed by the Hartley transform.
+
+    It spreads outliers as a Hadamard transform does, but exists for every width.
+    """
     spectrum = torch.fft.fft(x * _signs(x.shape[-1]), norm="ortho")
     return spectrum.real - spectrum.imag
 
@@ -57,13 +60,13 @@ def residual_rotation(width: int) -> Tensor:
 
 
 def _reading(rows: Tensor, *gain: Tensor, size: int | None = None) -> Tensor:
-    """For a matrix that reads rotated vectors, `size` channels each, in place of `gain` times the plain ones."""
+    """Returns `rows @ diag(gain) @ R`, for a matrix whose input is rotated. R acts on blocks of `size` channels."""
     rows = rows * gain[0] if gain else rows
     return rotated(rows.reshape(len(rows), -1, size or rows.shape[-1]))
 
 
 def _writing(matrix: Tensor, size: int | None = None) -> Tensor:
-    """For a matrix, or a bias, whose outputs are to be rotated."""
+    """Returns `Rᵀ @ matrix`, for a matrix or bias whose output is to be rotated. R acts on blocks of `size` rows."""
     matrix = matrix.reshape(len(matrix), -1)
     result = torch.empty_like(matrix)
     for start in range(0, matrix.shape[1], _COLUMNS_AT_ONCE):
@@ -89,7 +92,7 @@ def _has_float_weights(node: Node) -> bool:
 
 
 def _can_read(node: Node, source: Node) -> bool:
-    """Whether the node's weights can undo a rotation of `source`."""
+    """Returns whether the node's weights can absorb a rotation of `source`."""
     only_first = node.inputs[0] is source and source not in node.inputs[1:]
     return bool(node.traits.rotation.readers) and only_first and _has_float_weights(node)
 
@@ -99,7 +102,10 @@ def _is_float_linear(node: Node) -> bool:
 
 
 def _rotate_value_heads(graph: Graph) -> tuple[Graph, int]:
-    """Attention only averages values, so a rotation passes from the linear before it to the linear after it."""
+    """Returns the graph with each value head rotated, and the number of attention nodes that this changed.
+
+    Attention only averages values, so a rotation folded into the value projection can be undone in the output one.
+    """
 
     def only_user(node: Node) -> Node | None:
         return graph.users[node][0] if len(graph.users[node]) == 1 and node not in graph.outputs.values() else None
@@ -177,7 +183,7 @@ def _obstacle_after_norm(graph: Graph, node: Node) -> Node | None:
 def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:
     head = head_of(graph)
     rotated_table = cache(partial(MappedWeight, _reading))  # one weight for a tied embedding and head
-    gains: dict[Node, tuple[Weight, ...]] = dict.fromkeys(stream, ())  # what each rotated value's readers must absorb
+    gains: dict[Node, tuple[Weight, ...]] = dict.fromkeys(stream, ())  # the norm gains that each value's readers absorb
 
     def rotate(original: Node, node: Node) -> Node:
         source, rotation = _scaled_operand(original) or next(iter(original.inputs), None), original.traits.rotation

@@ -15,18 +15,18 @@ from llmc.errors import InputError
 from llmc.shapes import MAX_DRAFT_STEP, Shape
 from llmc.units import MIB, format_size
 
-# A chunk is what verification and vendor compilers hold at once, so `auto` keeps it about one large layer's size.
+# Verification and vendor compilers load one chunk at a time, so `auto` keeps a chunk near one large layer's size.
 _AUTO_CHUNK_BYTES = 128 * MIB
-# An engine keeps several copies of a head's logits, which for more tokens than this outweigh the head itself.
+# An engine keeps several copies of a head's logits. Above this many tokens, they take more memory than its weights.
 _WIDEST_HEAD = 64
 
 
 @dataclass(frozen=True)
 class Chunk(Pass):
-    """Cuts the model into the embedding, `count` runs of layers, and the head. The last chunk has the final norm."""
+    """Cuts the model into the embedding, `count` chunks of layers, and the head. The last chunk has the final norm."""
 
     count: int | Literal["auto"] = "auto"
-    auto_layers: int | None = None  # the most that `auto` puts in a chunk, for a compiler that slows with depth
+    auto_layers: int | None = None  # the most layers in an `auto` chunk, for a compiler that slows with depth
 
     def run(self, program: Program, context: Context) -> Program:
         sections = split_sections(program.graph)
@@ -65,7 +65,7 @@ def _largest(sections: Sections, parts: int) -> int:
 
 @dataclass(frozen=True)
 class SplitHead(Pass):
-    """Cuts the head into slices of the vocabulary: NPU compilers hang on one huge matrix."""
+    """Splits the head into slices of the vocabulary, because NPU compilers hang on one huge matrix."""
 
     def run(self, program: Program, context: Context) -> Program:
         *body, head = program.stages
@@ -79,7 +79,7 @@ class SplitHead(Pass):
 
 @dataclass(frozen=True)
 class AssignCache(Pass):
-    """Gives each node that keeps state a slot, which names its states among the graph's ports.
+    """Assigns each stateful node a slot, the index that names its KV cache or other state in the graph's ports.
 
     With `shared`, layers that keep the same keys and values get the same slot.
     """
@@ -100,10 +100,10 @@ class AssignCache(Pass):
 
 @dataclass(frozen=True)
 class Specialize(Pass):
-    """Lists each stage's static shapes, and cuts the position tables to the largest cache.
+    """Sets each stage's static shapes, and crops the position tables to the largest KV cache.
 
-    The head gets a one-token graph, which is all that plain generation runs. `wide_head` adds one for many tokens, to
-    score text, and one for each step small enough to check drafts.
+    The head gets a one-token graph, which is all that plain generation needs. `wide_head` adds a many-token graph for
+    scoring text, and one for each step size that is small enough to verify speculative drafts.
     """
 
     shapes: tuple[Shape, ...]

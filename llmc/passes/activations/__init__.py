@@ -1,6 +1,6 @@
-"""Passes for targets whose activations are integers on fixed grids. They take the quantized whole model.
+"""Passes for targets that quantize activations with static ranges. They run on the whole weight-quantized model.
 
-`ShrinkFirstToken` and `BalanceCache` keep the model's results and its matrices, and `ObserveRanges` goes after them.
+`ShrinkFirstToken` and `BalanceCache` change neither the outputs nor the matrices. `ObserveRanges` runs after them.
 """
 
 from llmc.passes.activations.cache_balance import BalanceCache

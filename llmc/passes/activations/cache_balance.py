@@ -1,4 +1,4 @@
-"""Gives every channel of the keys and values the same range, so that one 8-bit grid serves them all."""
+"""Equalizes the ranges of the key and value channels, so that one 8-bit scale suits the whole KV cache."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ from llmc.passes.activations.measuring import Meter, measure
 from llmc.passes.activations.positions import horizon
 
 _ANGLES = 24
-_NARROWEST = 0.5  # of the median channel's range: a channel that was quiet in calibration may not stay so
+_NARROWEST = 0.5  # times the median channel's range: a channel that is small in calibration may be larger later
 
 
 @dataclass(frozen=True)
 class BalanceCache(Pass):
-    """Centres and scales each channel of keys and values to -1..1, and makes up for it around the attention.
+    """Centres and scales each channel of the keys and values to -1..1, and compensates around the attention.
 
     attention(q, k, v)  ->  attention(q * s, (k - c) / s, (v - m) / t) * t + m
 
-    Moving every key by `c` moves all of a query's scores alike, which softmax ignores; the weights sum to one, which
-    brings `m` through. A soft cap breaks the first of these, and a sink both. `positions` is the largest cache.
+    Subtracting `c` from every key shifts all of a query's scores equally, which softmax ignores. Attention weights sum
+    to one, so `m` can be added back afterwards. With a soft cap the keys are not centred, and with sinks neither are
+    the values. `positions` is the largest KV cache size.
     """
 
     positions: int
@@ -52,7 +53,7 @@ class BalanceCache(Pass):
             if context.planning:
                 return bounds
             seen = torch.tensor(figures[origins[node]])
-            # A rotation that was not followed can put the length of any pair into either of its channels.
+            # This RoPE was not extrapolated, so assume that either channel of a pair can reach the pair's norm.
             return bounds * math.sqrt(2) * seen.abs().max() if _turns_unseen(origins[node]) else seen
 
         def balance(original: Node, node: Node) -> Node | None:
@@ -82,15 +83,15 @@ def _balanced(node: Node, key_extents: Tensor, value_extents: Tensor) -> Node:
 
 
 def _centre_and_spread(extents: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
-    extents = extents.nan_to_num(0, 0, 0)  # `ObserveRanges` reports those
+    extents = extents.nan_to_num(0, 0, 0)  # `ObserveRanges` reports NaN and infinity
     centre = extents.mean(0) * centred
     spread = (extents - centre).abs().amax(0)
-    # The second floor keeps the factors within what one 16-bit grid holds well.
+    # The second lower bound keeps the factors within a ratio of 256, which 16-bit quantization represents well.
     return centre, spread.clamp(min=max(_NARROWEST * float(spread.median()), float(spread.max()) / 256) or 1.0)
 
 
 def _turns_unseen(node: Node) -> bool:
-    """Whether a rotation lies further back, so that later positions could take a channel beyond what was seen."""
+    """Returns whether RoPE or a position table lies further upstream, so that later positions can widen the range."""
     pending = list(node.inputs)
     while pending:
         item = pending.pop()
@@ -122,7 +123,10 @@ class _ChannelMeter(Meter):
 
 
 def _turned(rope: Node, x: Tensor, horizon: int) -> Iterator[Tensor]:
-    """`x` at angles across all that `horizon` positions reach: a slow pair turns further than calibration shows."""
+    """Yields `x` rotated by a sweep of the angles that RoPE reaches within `horizon` positions.
+
+    A low-frequency pair rotates further in a long context than in any calibration sequence.
+    """
     cos, sin = (rope.weights[role].read_rows(1, 2)[0].to(x.device) for role in ("cos", "sin"))
     reach = (torch.atan2(sin, cos) * horizon).clamp(-2 * math.pi, 2 * math.pi)
     pairs = len(reach)

@@ -1,4 +1,4 @@
-"""Keeps the huge values of a sequence's first token from setting the grid of every other token."""
+"""Keeps the massive activations of a sequence's first token from widening the activation range of all tokens."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from llmc.passes.activations.measuring import Meter, measure
 from llmc.passes.activations.positions import LEAD
 
 _NORMS = ("rms_norm", "layer_norm")
-_HARMLESS_PEAK = 128  # times a typical token's RMS: 16 bits still leave that token over 50 dB
+_HARMLESS_PEAK = 128  # times a typical token's RMS: at 16 bits, that token's SQNR is still over 50 dB
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 4, 2**14
-_EPSILON_SHARE = 1e-3  # of a token's mean square, the most that a norm's epsilon may come to unnoticed
+_EPSILON_SHARE = 1e-3  # a norm's epsilon is negligible below this fraction of a token's mean square
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,10 @@ class ShrinkFirstToken(Pass):
 
     h = add(h, linear(mul(a, b)))  ->  h = add(h', linear(mul(a, mul(b, position[1/c, 1, 1, ...]))))
 
-    Only norms read the stream, and they undo any factor but for their epsilon. Where that could move a result by
-    0.05%, the position takes a second norm with its epsilon divided too. If calibration finds such values at the next
-    few positions as well, as a repeated token can cause, those are divided alike. `positions` is the largest cache.
+    Only norms read the stream, and they cancel the factor, except in their epsilon. Where that could change a result by
+    0.05%, position 0 uses a second norm whose epsilon is scaled to match. If calibration finds massive activations at
+    the next few positions too, as a repeated token can cause, those are also divided. `positions` is the largest KV
+    cache size.
     """
 
     positions: int
@@ -50,19 +51,22 @@ class ShrinkFirstToken(Pass):
 
 
 def _passes_factor(node: Node) -> bool:
-    """Whether dividing every input at some positions divides the result there. For `mul`, either input will do."""
+    """Returns whether dividing every input at some positions divides the result there. `mul` needs only one."""
     return node.op == "mul" or (node.traits.proportional and not node.states and node.dtype == "float")
 
 
 class _Peaks(NamedTuple):
-    """The lists have an item for each leading position, and a last one for all later positions."""
+    """A node's statistics. The lists have an item for each leading position, and a last one for all later ones."""
 
     largest: list[float]
     least_power: list[float]
     later_rms: float
 
     def factor(self, lead: int) -> float:
-        """No more than is needed, so that a later token which is unusually large still has room."""
+        """Returns the power of two to divide the first `lead` positions by.
+
+        It is no larger than needed, so that the range keeps headroom for an unusually large later token.
+        """
         room = max(*self.largest[lead:], _HARMLESS_PEAK * self.later_rms)
         useful = min(max(self.largest[:lead]) / room, _LARGEST_FACTOR) if room else 1
         return 2 ** math.floor(math.log2(useful)) if useful >= _SMALLEST_FACTOR else 1
@@ -92,7 +96,7 @@ class _PeakMeter(Meter):
 
 
 class _Shrinking:
-    """Rebuilds each node with a factor that its values at the first `lead` positions are divided by."""
+    """Rebuilds the graph with each node's values at the first `lead` positions divided by that node's factor."""
 
     def __init__(self, graph: Graph, peaks: dict[Node, _Peaks], lead: int, positions: int) -> None:
         self._graph, self._peaks, self._lead = graph, peaks, lead
@@ -109,7 +113,7 @@ class _Shrinking:
             return Node("position", attrs={"switch": switch}, weights={"weight": both_sides})
 
         self._table = table
-        self._wanted: dict[Node, float] = {}  # of the nodes whose factor a norm would undo on every path
+        self._wanted: dict[Node, float] = {}  # only nodes whose factor a norm cancels on every path
         for node in reversed(graph.nodes):
             users = [] if node in graph.outputs.values() else graph.users[node]
             if users and all(user.op in _NORMS or (_passes_factor(user) and user in self._wanted) for user in users):
@@ -127,13 +131,13 @@ class _Shrinking:
             return self._norm(node, held[0]), 1
         if not _passes_factor(node):
             built = self._reading(node, held)
-            # A target looks tokens up before it rounds anything, so here alone it pays to divide afterwards.
+            # Targets run the embedding lookup in float, so only here does dividing the result afterwards help.
             return (self._times(built, 1 / wanted, node), wanted) if node.op == "embedding" else (built, 1)
         if node.op == "mul":
             factor = max(wanted, math.prod(held))
             held[0 if node.inputs[1].is_table else 1] *= factor / math.prod(held)
             return self._reading(node, held), factor
-        # An input that was divided only to match a larger one does not pass its factor on, so factors can fall again.
+        # An input that was divided only to match another does not pass its factor on, so later factors can be smaller.
         factor = max(wanted, *(held if len(held) == 1 else (self._wanted.get(item, 1) for item in node.inputs)))
         built = self._reading(node, [factor] * len(held))
         if "bias" in node.weights and factor != 1:
@@ -152,7 +156,7 @@ class _Shrinking:
         return node.beside("add", *parts)
 
     def _reading(self, node: Node, factors: list[float]) -> Node:
-        """The node, on its inputs divided by `factors`."""
+        """Returns a copy of the node that reads its inputs divided by `factors`."""
         for item, factor in zip(node.inputs, factors, strict=True):
             if (item, factor) not in self._converted:
                 self._converted[item, factor] = self._times(self._built[item], self._factors[item] / factor, node)

@@ -1,4 +1,4 @@
-"""Measures the whole model on calibration data, once: the figures are kept in the work cache."""
+"""Measures the whole model's activations on calibration data, and keeps the results in the work cache."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _EXTREME_TOKENS = 4
 class Meter(ABC):
     title: ClassVar[str]
     needs_head: ClassVar[bool] = False
-    settings: Any = None  # what else its figures depend on
+    settings: Any = None  # anything else that its figures depend on, for the work cache key
 
     def see(self, node: Node, value: Tensor, batch: Batch) -> None:
-        """Integers are measured as floats."""
+        """Passes a value to the meter, converting integers to floats."""
         self(node, value.float(), batch)
 
     @abstractmethod
@@ -38,20 +38,20 @@ class Meter(ABC):
 
     @abstractmethod
     def figures(self, node: Node) -> Any:
-        """JSON-able."""
+        """Returns the node's measurements, in a JSON-serializable form."""
 
 
 def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[Node, Any]:
     """Returns each node's figures, from about `tokens` tokens of whole sequences and from many short openings.
 
-    Where the model's position tables hold more than those reach, sequences at late positions are measured too.
-    With LongRoPE, all of it is measured on both sides of the switch.
+    If a position table has rows that those sequences do not represent, sequences at late positions are measured too.
+    With LongRoPE, everything is measured on both sides of the switch.
     """
     calibration = context.calibration
     whole = calibration.limited(tokens)
     sides = switch_sides(graph)
     unseen = [unseen_tables(side, whole.window) for side in sides]
-    # Other shapes lengthen the position tables, which changes the key only if the new rows are measured.
+    # Larger shapes lengthen the position tables. That changes the key only if the new rows are measured.
     cropped = [side.rewrite(crop_positions(calibration.window)).key for side in sides]
     unseen_keys = [[table.key for table in tables] for tables in unseen]
     key = digest(meter.title, meter.settings, tokens, cropped, position_switch(graph), unseen_keys, calibration.key)
@@ -71,8 +71,11 @@ def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[N
 
 
 def _openings(graph: Graph, calibration: Calibration) -> list[list[int]]:
-    """The largest values come at a sequence's first token, and depend on which token that is. Calibration sequences
-    are few and often start alike, so these start in many ways: as they do, in mid-text, and with extreme tokens."""
+    """Returns short sequences with many different first tokens.
+
+    The largest activations occur at the first token, and depend on which token it is. Calibration sequences are few and
+    often start alike, so these add starts in mid-text and with the tokens that have the largest embedding values.
+    """
     text = [token for sequence in calibration.sequences for token in sequence]
     size = min(2 * LEAD, calibration.window)
     pieces = [text[start : start + size] for start in range(0, len(text), -(-len(text) // _MID_TEXT_OPENINGS))]

@@ -17,7 +17,7 @@ from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.structure import crop_positions, position_switch
 from llmc.compiler.weights import Weight, slice_rows
 
-LEAD = 4  # the positions at which a model may still be making its huge values
+LEAD = 4  # the number of leading positions at which massive activations can occur
 
 _SHORTEST_HORIZON = 4096  # caches up to this size share one measurement
 _LATE_TOKENS, _LATE_SEQUENCE = 1024, 128
@@ -53,7 +53,7 @@ def across_switch(sequences: Sequence[Sequence[int]], switch: int) -> tuple[list
 
 
 def unseen_tables(graph: Graph, seen: int) -> list[Weight]:
-    """Returns the position tables whose rows from `seen` on do not follow from the earlier ones.
+    """Returns the position tables whose rows from `seen` on cannot be extrapolated from the earlier ones.
 
     Examples are learned position embeddings and an attention temperature that grows with position. Plain RoPE and a
     table that stays constant are left out.
@@ -78,11 +78,11 @@ def _changes(table: Weight, seen: int) -> bool:
 
 
 def _is_plain_rotation(cos: Weight, sin: Weight) -> bool:
-    """Returns whether each pair keeps its length, and turns by the same angle at every position."""
+    """Returns whether this is plain RoPE: each pair keeps its norm, and rotates by a constant angle per position."""
     first, second = torch.complex(cos.read_rows(0, 2), sin.read_rows(0, 2))
     for start, stop in cos.tiles():
         turns = torch.complex(*(table.read_rows(max(start - 1, 0), stop) for table in (cos, sin))) / first
-        # Late angles are coarse in float32, so their limit is the looser one.
+        # Large angles are imprecise in float32, so the angle gets a looser tolerance than the norm.
         if (turns.abs() - 1).abs().max() > 0.01 or ((turns[1:] - turns[:-1] * second / first).abs() > 0.25).any():
             return False
     return True
@@ -115,7 +115,7 @@ def _extreme_rows(table: Weight, rows: int) -> list[int]:
 class AttentionInputs:
     """Collects each batch's queries and keys, and computes them again at rotary angles that calibration never reaches.
 
-    A slow RoPE pair barely turns within a calibration sequence. In a long context it changes the attention scores, and
+    A low-frequency RoPE pair barely rotates in calibration. In a long context it changes the attention scores, and
     every value between the rotation and the attention.
     """
 
@@ -138,7 +138,10 @@ class AttentionInputs:
             self._waiting[attention][node].append(value)
 
     def take(self, attention: Node, batch: Batch, observe: Callable[[Node, Tensor], None]) -> list[list[Tensor]]:
-        """Returns the batch's [query, key] as seen, and with its tokens spread out. `observe` sees the new values."""
+        """Returns the batch's [query, key] at its real positions, then at positions spread up to the horizon.
+
+        `observe` is called on the recomputed values.
+        """
         values = {node: queue.popleft() for node, queue in self._waiting[attention].items()}
         operands, turning = attention.inputs[:2], self._turning[attention]
         found = [[values[node] for node in operands]]

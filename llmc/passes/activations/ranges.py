@@ -1,4 +1,4 @@
-"""Static activation ranges, and what rounding to them costs."""
+"""Measures static activation ranges, and the SQNR of quantizing to them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from llmc.passes.activations.positions import AttentionInputs
 
 _WIDTHS = (8, 16)
 _LISTED = 20
-_EXACT_DB = 200.0  # stands for no error at all, which JSON cannot hold
+_EXACT_DB = 200.0  # stands in for an infinite SQNR, which JSON cannot hold
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ObserveRanges(Pass):
     """Sets `Node.range` on every node of the whole model, from `tokens` calibration tokens.
 
     The ranges cover every position in the model's tables, and a target adds its own headroom. `rms` and `sqnr_db` are
-    those of the median token, so that one huge token cannot hide what its range does to all the others.
+    those of the median token, so that one outlier token cannot hide the precision that all the others lose.
     """
 
     tokens: int = 3072
@@ -117,7 +117,7 @@ class _RangeMeter(Meter):
     def _score(self, node: Node, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> None:
         uncapped = node.with_attrs(softcap=0.0)
         for query, key in zip(queries, keys, strict=True):
-            # The first token sees itself, so its score can stand in for the hidden ones.
+            # Masked scores are replaced by the first token's score for itself, which is never masked.
             hidden = ~visible(len(query), node.attrs["window"], query.device)
             for heads, head in zip(query.chunk(key.shape[1], 1), key.split(1, 1), strict=True):
                 scores = attention_scores(uncapped, heads, head)
@@ -131,7 +131,7 @@ class _RangeMeter(Meter):
 
 
 def _at_any_angle(node: Node, value: Tensor) -> Tensor:
-    """The extremes that rotation can reach at positions beyond the calibration's."""
+    """Returns the extremes that a RoPE output can reach at any angle, and so at any position."""
     pairs = node.weights["cos"].shape[1]
     turned = value[..., : 2 * pairs]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if node.attrs["interleaved"] else turned.chunk(2, -1)

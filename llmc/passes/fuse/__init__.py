@@ -1,4 +1,4 @@
-"""Finds the ops that engines have kernels for, however a model spells them."""
+"""Fuses subgraphs into the ops that engines have kernels for, however the model's code writes them."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from llmc.passes.fuse.rope import fuse_rope
 
 @dataclass(frozen=True)
 class Fuse(Pass):
-    """Turns spelled-out norms, rotary embeddings and activations into single ops.
+    """Fuses norms, rotary embeddings and activation functions that are written as arithmetic into single ops.
 
     x * rsqrt(mean(x ** 2) + eps) * w        ->  rms_norm(x, weight=w, eps)
     x * cos + rotate_half(x) * sin           ->  rope(x, cos, sin)

@@ -1,4 +1,4 @@
-"""Recognizes activation functions by their values."""
+"""Recognizes GELU and SiLU by running each candidate subgraph on probe values."""
 
 import math
 

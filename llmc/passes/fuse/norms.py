@@ -1,4 +1,4 @@
-"""Patterns for norms, and for arithmetic that does nothing."""
+"""Pattern-matches RMSNorm and LayerNorm, and removes no-op arithmetic such as `x * 1`."""
 
 from collections.abc import Iterator
 

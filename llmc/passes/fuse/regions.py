@@ -10,7 +10,10 @@ Replacement = Callable[[Node, Node], Node]  # (the region's last node, its input
 def replace_regions(
     graph: Graph, allowed: Callable[[Node], bool], recognize: Callable[[Graph], Replacement | None], marker: set[str]
 ) -> Graph:
-    """Offers `recognize` each run of `allowed` nodes with one input and a `marker` op. Equal regions are tried once."""
+    """Returns the graph with each region that `recognize` accepts replaced. Equal regions are tested only once.
+
+    A region is a subgraph of `allowed` nodes that has one input and contains a `marker` op.
+    """
     order = {node: number for number, node in enumerate(graph)}
     verdicts: dict[str, Replacement | None] = {}
     found: dict[Node, tuple[Node, Replacement]] = {}
@@ -42,7 +45,7 @@ def replace_regions(
 
 
 def _regions(end: Node, allowed: Callable[[Node], bool], order: dict[Node, int]) -> Iterator[tuple[Node, set[Node]]]:
-    """Yields each node that all paths to `end` go through, nearest first, with the nodes in between."""
+    """Yields each dominator of `end` (a node on every path to it), nearest first, with the nodes in between."""
     frontier, inside = {end}, set()
     while frontier and allowed(latest := max(frontier, key=order.__getitem__)):
         if not all(allowed(item) for item in latest.inputs if item.is_table):

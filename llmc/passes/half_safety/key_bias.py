@@ -19,7 +19,7 @@ def centre_key_biases(graph: Graph) -> tuple[Graph, list[str]]:
     k = rope(linear(x) + b)  ->  k = rope(linear(x)) + position[rope(b) - rope(b) at position 0]
 
     Subtracting one vector from every key shifts all of a query's scores alike, which softmax ignores. That does not
-    hold under a soft cap or beside a sink, so those keep their bias. Models put such biases in the RoPE channels that
+    hold with a soft cap or sinks, so those layers keep their bias. Models put such biases in the RoPE channels that
     rotate slowest, so the table's values are small.
     """
     paths = {node: path for node in graph.find("attention") if (path := _path_from_bias(graph, node))}
@@ -51,7 +51,7 @@ def _path_from_bias(graph: Graph, attention: Node) -> list[Node]:
 
 
 def _rotated_bias(path: list[Node], switch: int) -> ArrayWeight | None:
-    """Returns the table of the bias after RoPE, less its value at position 0. Without RoPE it would be zero: None."""
+    """Returns a table of the bias after RoPE, minus its value at position 0, or None if there is no RoPE."""
     rows = [node.weights["cos"].rows for node in path if node.op == "rope"]
     if not rows:
         return None

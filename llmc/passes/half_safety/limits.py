@@ -9,10 +9,10 @@ from llmc.errors import UnsupportedError
 
 LARGEST_VALUE = 2.0**14
 LARGEST_FIXED_VALUE = 2.0**15  # of a value that cannot be rescaled
-LARGEST_NORM_INPUT = 2.0**6  # it is squared
-LARGEST_SCORE = 2.0**13  # an additive mask must still hide it
+LARGEST_NORM_INPUT = 2.0**6  # the norm squares it
+LARGEST_SCORE = 2.0**13  # an additive mask must still be able to outweigh it
 SMALLEST_NORMAL = 2.0**-14
-SMALLEST_MEAN_SQUARE = 2.0**-16  # still has 8 bits
+SMALLEST_MEAN_SQUARE = 2.0**-16  # a float16 subnormal that still has 8 bits of precision
 
 
 def factor_within(peak: float, limit: float) -> float:

@@ -17,18 +17,18 @@ from llmc.passes.activations.measuring import Meter
 
 NORMS = ("rms_norm", "layer_norm")
 
-_EXACT_ENOUGH_SCORE = 32  # below it, float16's steps are under 1/64
+_EXACT_ENOUGH_SCORE = 32  # below it, float16's spacing is at most 1/64
 
 
 @dataclass
 class Figures:
     peak: float = 0.0
     typical: float = math.inf  # the median token's largest value
-    # Of a norm: the largest value that it squares, and the least mean of those squares.
+    # For a norm: the largest value that it squares, and the smallest mean square of any token.
     squared_peak: float = 0.0
     least_mean_square: float = math.inf
-    # Of an attention node: the largest score, masked ones included, and the mean share of the attention
-    # weights that rounding to float16 moves to other keys.
+    # For attention: the largest score, masked ones included, and the mean fraction of the attention weight that
+    # rounding to float16 moves to other keys.
     score: float = 0.0
     shift: float = 0.0
 
@@ -85,7 +85,7 @@ def _moved_by_rounding(node: Node, query: Tensor, key: Tensor, weights: dict[str
     """
     both = attention_scores(node, query, key), _rounded(attention_scores(node, _rounded(query), _rounded(key)))
     exact, rounded = (attention_weights(scores, node.attrs["window"], **weights) for scores in both)
-    change = exact - rounded  # what a row's sum loses goes to its sink
+    change = exact - rounded  # with sinks, the change in a row's sum is weight moved to the sink
     return float(change.abs().sum() + change.sum(-1).abs().sum()) / 2
 
 

@@ -84,7 +84,7 @@ class Rescaling:
         return self._at(node, 1.0, reader)
 
     def _at(self, node: Node, factor: float, reader: Node) -> Node:
-        # A term that vanishes beside a far larger one is no loss to their sum.
+        # In a sum, a term that underflows is negligible beside the far larger one.
         if reader.op not in ("add", "sub"):
             self._check_precision(node, factor, reader)
         return self._converted(node, factor, reader)
@@ -126,7 +126,7 @@ def _with_weights_times(node: Node, factor: float, *roles: str) -> Node:
 
 
 def _self_scaling_norm(norm: Node, x: Node, root_eps: float) -> Node:
-    """Returns a norm that first divides each token by its mean magnitude, for when no one factor suits all tokens.
+    """Returns a norm that first divides each token by its mean magnitude, for when no static factor suits all tokens.
 
     No value exceeds the width times that mean, so no square can overflow, whatever the text.
     """

@@ -19,14 +19,14 @@ from llmc.passes.half_safety.rescaling import Rescaling
 
 log = logging.getLogger("llmc")
 
-# Shares of a query's attention that rounding moves to other keys.
+# The fractions of a query's attention weight, moved by rounding, above which llmc warns and refuses.
 _NOTABLE_SHIFT, _RUINOUS_SHIFT = 0.03, 0.25
 _RANDOM_WINDOW = 256
 
 
 @dataclass(frozen=True)
 class HalfSafety(Pass):
-    """Keeps every value of the whole model inside float16's range, or refuses with the layer's name.
+    """Rescales activations to keep them inside float16's range, or refuses the model and names the layer.
 
     h = add(h, linear(x)); norm(h, eps)  ->  h = add(h * c, linear(x * c)); norm(h * d, eps * (c * d)**2)
 

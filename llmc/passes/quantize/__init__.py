@@ -14,11 +14,11 @@ __all__ = ["Format", "Formats", "Quantize", "WeightRule", "with_matrices"]
 
 @dataclass(frozen=True)
 class Quantize(Pass):
-    """Puts each matrix on its grid: by plain rounding, or `calibrated` to follow the float model's outputs.
+    """Quantizes each matrix, by round-to-nearest or, if `calibrated`, with GPTQ.
 
     linear(x, weight=f32[1536,576])  ->  linear(x, weight=i4g64[1536,576])
 
-    `spare_bytes` buy finer grids for the matrices whose rounding is measured to cost most.
+    `spare_bytes` is an extra size budget. It goes to smaller groups or more bits for the most sensitive matrices.
     """
 
     formats: Formats

@@ -1,4 +1,4 @@
-"""What calibrated quantization holds, in bytes, from a graph's shapes."""
+"""Estimates the memory that calibrated quantization needs, in bytes, from a graph's shapes."""
 
 from llmc.compiler.calibration.costs import KERNEL_BYTES, body_groups, widest_value
 from llmc.compiler.calibration.data import BATCH_TOKENS
@@ -20,7 +20,7 @@ def _fitting_elements(group: list[Node]) -> int:
 
 
 def sensitivity_bytes(graph: Graph) -> int:
-    """One layer's matrices, the values that its backward pass keeps, and one Hessian."""
+    """Returns the memory for one layer's matrices, plus the larger of its saved activations and one Hessian."""
     layer = max(split_sections(graph).layers, key=lambda part: sum(weight.size for weight in part.weights))
     matrices = sum(weight.size for weight in layer.weights)
     values = 2 * BATCH_TOKENS * sum(node.size for node in layer if node.op != "reshape")

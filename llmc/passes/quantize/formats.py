@@ -1,4 +1,4 @@
-"""Chooses each matrix's storage, inside what every chosen target holds exactly."""
+"""Chooses each matrix's storage format, from those that every chosen target represents exactly."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from llmc.compiler.ir import Graph, Node
 from llmc.compiler.weights import Grid, QuantizedWeight, Weight
 from llmc.errors import InputError, UnsupportedError
 
-GroupSize = int | Literal["channel"] | None  # None leaves it to the targets
+GroupSize = int | Literal["channel"] | None  # None uses the targets' default
 Format = Grid | int  # a grid, or the width of a float
 
 
 @dataclass(frozen=True)
 class WeightRule:
-    """The storage of the modules that match a glob."""
+    """An override of the storage format, for the modules that match a glob."""
 
     pattern: str
     bits: int
@@ -25,7 +25,7 @@ class WeightRule:
 
 
 def matrix_users(graph: Graph) -> dict[Weight, list[Node]]:
-    """Each matrix with the nodes that read it: two for a tied embedding and head."""
+    """Returns the nodes that read each matrix. A tied embedding and head are two nodes with one matrix."""
     users = defaultdict(list)
     for node in graph:
         for weight in node.matrices.values():
@@ -40,7 +40,10 @@ class Formats:
     rules: tuple[WeightRule, ...] = ()  # the last that matches wins
 
     def assign(self, graph: Graph, capabilities: Capabilities) -> dict[Weight, Format]:
-        """Matrices outside the layers get 8 bits or more. One that a pass has quantized already keeps its grid."""
+        """Returns the format of each float matrix. Those outside the layers get 8 bits or more by default.
+
+        A matrix that an earlier pass has quantized keeps its grid, which is checked against `capabilities`.
+        """
         users = matrix_users(graph)
         for rule in self.rules:
             if not any(node.matches(module=rule.pattern) for nodes in users.values() for node in nodes):

@@ -1,4 +1,4 @@
-"""Spends spare bytes on finer grids, where each byte lowers the divergence from the float model most."""
+"""Mixed precision: spends a size budget on the finer formats that lower the KL divergence most per byte."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from llmc.compiler.weights import Grid, Weight
 from llmc.passes.quantize.formats import Format, Formats, choose_format, matrix_users
 from llmc.passes.quantize.sensitivity import rounding_costs
 
-_FINEST_GROUP = 32  # smaller groups leave the engines' fast kernels
+_FINEST_GROUP = 32  # the engines have no fast kernels for smaller groups
 
 
 def spend(
@@ -23,7 +23,7 @@ def spend(
     calibrated: bool,
     context: Context,
 ) -> dict[Weight, Format]:
-    """New formats for some matrices. One that an override names stays as it is."""
+    """Returns new formats for the layers' 4-bit matrices, within `spare_bytes`. Overridden ones stay as they are."""
     choices: dict[Node, list[Grid]] = {}
     for weight, (node, *others) in matrix_users(graph).items():
         grid = formats.get(weight)
@@ -31,7 +31,7 @@ def spend(
         if free and isinstance(grid, Grid) and grid.bits == 4:
             choices[node] = [grid, *_finer_grids(node, grid, settings, context.capabilities)]
     if context.planning or sum(_price(node, grids[0], grids[-1]) for node, grids in choices.items()) <= spare_bytes:
-        # Only sizes count here: a plan reads no weight, and a budget that buys everything needs no choice.
+        # Skip measuring: a plan reads no weight, and a budget that covers every upgrade needs no ranking.
         costs = {node: [1.0] * (len(grids) - 1) + [0.0] for node, grids in choices.items()}
     else:
         costs = rounding_costs(graph, choices, calibrated, context.calibration)
@@ -54,7 +54,7 @@ def _price(node: Node, current: Grid, better: Grid) -> int:
 def allocate(
     choices: Mapping[Node, list[Grid]], costs: Mapping[Node, list[float]], spare_bytes: int
 ) -> dict[Node, Grid]:
-    """Greedy: the affordable step with the most gain for its bytes, until none is left."""
+    """Returns a grid for each node, by greedily taking the affordable upgrade with the most gain per byte."""
     level = dict.fromkeys(choices, 0)
     while True:
         steps = [

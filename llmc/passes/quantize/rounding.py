@@ -1,4 +1,4 @@
-"""Data-free quantization. It is lazy: nothing is read until a target writes it."""
+"""Round-to-nearest quantization, which needs no data. It is lazy: a weight is read only when a target writes it."""
 
 from collections.abc import Mapping
 

@@ -1,7 +1,7 @@
-"""Measures how much rounding each matrix would move the model's predictions, with one streamed backward pass.
+"""Estimates the KL divergence that quantizing each matrix would cause, with one streamed backward pass.
 
-To second order, the divergence that an error in a linear's output causes is the square of its product with the
-gradient of the log-likelihood, for labels drawn from the model itself.
+This is the Fisher approximation. To second order, an error in a linear's output causes a divergence of half the square
+of its dot product with the gradient of the log-likelihood, for labels sampled from the model itself.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _SAMPLED_ROWS = 256
 def rounding_costs(
     graph: Graph, choices: Mapping[Node, Sequence[Grid]], calibrated: bool, calibration: Calibration
 ) -> dict[Node, list[float]]:
-    """For each node, the predicted divergence on each of its grids."""
+    """Returns, for each node, the predicted KL divergence with each of its candidate grids."""
     calibration = calibration.limited(SENSITIVITY_TOKENS)
     key = digest(
         graph.rewrite(crop_positions(calibration.window)).key,
@@ -86,7 +86,10 @@ def _stored(values: Iterator[Tensor], scratch: Path) -> Store:
 
 
 def _head_gradients(head: Graph, hidden: Store, device: str) -> Iterator[Tensor]:
-    """The gradient of each token's log-likelihood at the head's input. The logits exist one slice at a time."""
+    """Yields the gradient of each token's negative log-likelihood at the head's input, for sampled labels.
+
+    Logits are computed one slice of the vocabulary at a time, to bound memory.
+    """
     generator = torch.Generator().manual_seed(0)
     parts = [slice_head(head, *rows) for rows in head.find("linear")[0].weight.tiles(_HEAD_ROWS)]
     for stored in hidden:
@@ -115,13 +118,13 @@ def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 class _Layer:
-    """One layer's backward pass, and what it shows about the layer's linears."""
+    """Runs one layer's backward pass, and collects the inputs and output gradients of its linears."""
 
     def __init__(self, start: Node, end: Node, nodes: Sequence[Node], scratch: Path) -> None:
         self.start, self.end = start, end
         self.inputs = {node.inputs[0]: Store(scratch) for node in nodes}
-        self.by_token: dict[Node, list[Tensor]] = {node: [] for node in nodes}  # the gradient's squared length
-        self.by_row = {node: torch.zeros(node.weight.rows) for node in nodes}  # its squares, summed over tokens
+        self.by_token: dict[Node, list[Tensor]] = {node: [] for node in nodes}  # each token's squared gradient norm
+        self.by_row = {node: torch.zeros(node.weight.rows) for node in nodes}  # squared gradients, summed over tokens
 
     def backward(
         self, entering: Store, gradients: Store, lengths: Sequence[Sequence[int]], device: str
@@ -167,7 +170,7 @@ class _Layer:
 def _rounding_errors(
     weight: Weight, grids: Sequence[Grid], importance: Tensor, shares: Tensor, calibrated: bool
 ) -> list[float]:
-    """The squared rounding error on each grid, columns weighed by importance and rows drawn by their share."""
+    """Returns the squared rounding error on each grid. Columns are weighted by `importance`, rows sampled by share."""
     marks = (torch.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS
     drawn = torch.searchsorted(shares.cumsum(0), marks).clamp_(max=weight.rows - 1)
     rows = Batch([1]).lookup(weight, drawn)

@@ -1,4 +1,4 @@
-"""Calibrated rounding."""
+"""Calibrated weight quantization with GPTQ."""
 
 from llmc.passes.quantize.gptq.walk import calibrate, calibrated_nodes
 

@@ -1,4 +1,4 @@
-"""Quantizes the linears that read one value, so that the quantized model follows the float one."""
+"""Runs GPTQ on the linears that share one input, fitting the quantized model's outputs to the float model's."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ROWS_AT_ONCE = 2**23  # elements
 
 
 def _residual_of(node: Node, stream: Stream) -> Node | None:
-    """The value that the node's output is added to, if that is all that happens to it."""
+    """Returns the residual that the node's output is added to, or None unless that addition is its only use."""
     users = stream.graph.users[node]
     if len(users) != 1 or users[0].op != "add" or len(node.shape) != 1:
         return None
@@ -32,20 +32,20 @@ def _residual_of(node: Node, stream: Stream) -> Node | None:
 def fit_group(
     nodes: Sequence[Node], grids: Mapping[Node, Grid], files: Mapping[Node, Path], exact: Stream, rounded: Stream
 ) -> None:
-    """Both streams must be at the nodes' input. Writes each node's weight to its file."""
+    """Quantizes each node's weight and writes it to its file. Both streams must be at the nodes' shared input."""
     source, device = nodes[0].inputs[0], exact.device
     width = source.shape[-1]
     residual = _residual_of(nodes[0], exact) if len(nodes) == 1 else None
     hessian = Hessian(width, device)
     if residual is None:
-        # Error in the input, against the input: one matrix serves every node of the group.
+        # Correlate the input with its own quantization error. That one matrix serves every node of the group.
         drift = torch.zeros(width, width, device=device)
         for wanted, given in zip(exact.read(source), rounded.read(source), strict=True):
             channels = given.reshape(-1, width).T.contiguous()
             hessian.add(channels)
             _accumulate(drift, channels, (wanted - given).reshape(-1, width))
     else:
-        # A node that writes to the residual stream can also cancel the error that the stream has already.
+        # A node that writes to the residual stream can also cancel the error already in that stream.
         matrix = nodes[0].weight.read().to(device)
         drift = torch.zeros(width, len(matrix), device=device)
         rough = for_repeated_products(matrix)

@@ -1,4 +1,4 @@
-"""The second moments of a linear's input, and their Cholesky factor. All in blocks, in place, on the fast kernel."""
+"""The Hessian of a linear's input and its Cholesky factor, computed block by block and in place."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from llmc.compiler.linalg import linear, matmul
 
 _BLOCK = 256
-_DAMPING, _DAMPING_PER_CHANNEL_OVER_TOKEN = 0.03, 2.0  # shares of a typical channel's energy
+_DAMPING, _DAMPING_PER_CHANNEL_OVER_TOKEN = 0.03, 2.0  # fractions of the Hessian's typical diagonal entry
 
 
 def blocks(size: int, block: int = _BLOCK) -> list[slice]:
@@ -21,21 +21,24 @@ class Hessian:
     def __init__(self, width: int, device: str) -> None:
         self.matrix = torch.zeros(width, width, device=device)
         self.tokens = 0
-        self._bands = blocks(width, 192 if width < 2048 else 512)  # tall ones run faster, and waste more of a corner
+        self._bands = blocks(width, 192 if width < 2048 else 512)  # taller bands are faster, but waste more work
 
     def add(self, channels: Tensor) -> None:
-        """`channels` is [width, tokens], contiguous."""
+        """Accumulates one batch of inputs, given as a contiguous [width, tokens]."""
         for rows in self._bands:
             self.matrix[rows, : rows.stop] += linear(channels[rows], channels[: rows.stop])
         self.tokens += channels.shape[1]
 
     def factor(self) -> Factor:
-        """Consumes the matrix. Damping grows as tokens get scarce, which fades GPTQ into plain rounding."""
+        """Returns the Cholesky factor of the damped Hessian, which overwrites the matrix.
+
+        Damping grows as tokens get scarce, so GPTQ tends towards round-to-nearest when there is little data.
+        """
         matrix, width = self.matrix, len(self.matrix)
         del self.matrix
         diagonal = matrix.diagonal().clone()
         order = diagonal.argsort(stable=True)
-        # A few channels can be a million times the rest, and must not set the damping for all.
+        # Outlier channels can be a million times the rest, so they are clamped before they set the damping.
         typical = float(diagonal.clamp(max=100 * float(diagonal.median())).mean() or diagonal.mean()) or 1.0
         share = _DAMPING + _DAMPING_PER_CHANNEL_OVER_TOKEN * width / self.tokens
         damping = share * typical + 1e-5 * diagonal[order]
@@ -55,7 +58,10 @@ def _permute(matrix: Tensor, order: Tensor) -> None:
 
 
 def _cholesky(matrix: Tensor, diagonal: Tensor) -> bool:
-    """Reads above the diagonal and writes on and below it, so a failed attempt can be repeated."""
+    """Factors the matrix in place with this diagonal, and returns whether it was positive definite.
+
+    It reads above the diagonal and writes on and below it, so a failed attempt can be retried with more damping.
+    """
     for part in blocks(len(matrix)):
         size, done = part.stop - part.start, slice(0, part.start)
         column = matrix[part, part.start :].T.clone(memory_format=torch.contiguous_format)
@@ -76,7 +82,7 @@ def _inverse(lower: Tensor) -> Tensor:
 
 
 class Factor:
-    """L with L Lᵀ the damped Hessian, its channels in `order`: from the least active to the most."""
+    """The Cholesky factor L of the damped Hessian L Lᵀ. Its channels are in `order`: least active first."""
 
     def __init__(self, lower: Tensor, order: Tensor) -> None:
         self.lower = lower.tril_()
@@ -85,11 +91,11 @@ class Factor:
 
     @property
     def residual_variances(self) -> Tensor:
-        """What each channel's rounding error costs once the channels after it have made up for it. In plain order."""
+        """The cost of each channel's squared rounding error after GPTQ's compensation, in the original order."""
         return self.lower.diagonal().square()[self.order.argsort()]
 
     def solve_(self, values: Tensor) -> Tensor:
-        """H⁻¹ `values`, for [width, n] in the factor's order."""
+        """Overwrites `values` [width, n], whose rows are in the factor's order, with H⁻¹ `values`, and returns it."""
         for part, corner in self._corners:
             if part.start:
                 values[part] -= matmul(self.lower[part, : part.start], values[: part.start])

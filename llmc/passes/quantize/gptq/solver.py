@@ -1,4 +1,4 @@
-"""Rounds rows of a matrix so that its outputs, and not its entries, stay close."""
+"""The GPTQ solver, which rounds a matrix to minimize the error in its outputs rather than in its entries."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from llmc.compiler.linalg import matmul
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.passes.quantize.gptq.hessian import Factor, blocks
 
-_FITTED_SHARE = 0.5  # of the least-squares step: all of it fits the calibration text, and other text worse
+_FITTED_SHARE = 0.5  # of the least-squares correction: applying all of it overfits the calibration text
 _FEEDBACK_BLOCK = 96
-_SEARCHED_AT_ONCE = 2**17  # elements: the search makes many passes, so it stays inside the processor's cache
+_SEARCHED_AT_ONCE = 2**17  # elements: the search makes many passes, so a tile should fit in the CPU cache
 
 
 def search_scales(rows: Tensor, grid: Grid, importance: Tensor) -> Tensor:
-    """For each group, the scale with the least rounding error, each column weighed by its importance."""
+    """Returns each group's scale with the least importance-weighted squared error. At 8 bits it is min-max."""
     if grid.bits == 8:
         return grid.storable(grid.covering_scales(grid.grouped(rows)))
     weights = grid.grouped(importance[None])
-    # One scale for a long row gains from clipping much harder than one for a small group.
+    # A per-channel scale benefits from much harder clipping than a small group's scale does.
     shrinks = torch.linspace(1.04, 0.76 if grid.group_size else 0.4, 8 if grid.group_size else 17).tolist()
     step = len(rows) if rows.is_cuda else max(1, _SEARCHED_AT_ONCE // rows.shape[1])
     found = []
@@ -36,10 +36,10 @@ def search_scales(rows: Tensor, grid: Grid, importance: Tensor) -> Tensor:
 
 
 def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> QuantizedTile:
-    """GPTQ with static groups, most active channel first.
+    """Returns the rows quantized by GPTQ, with static groups and the most active channel first.
 
-    `pull` [width, rows] is the correlation of each input with the error that earlier rounding leaves in the outputs.
-    The rows first move by least squares to cancel that.
+    `pull` [width, rows] is the correlation of each input channel with the output error that earlier layers'
+    quantization causes. The rows first get a least-squares correction against that error.
     """
     order, inverse = factor.order, factor.order.argsort()
     ideal = factor.solve_(pull[order]).mul_(_FITTED_SHARE).add_(rows.T[order])
@@ -47,7 +47,8 @@ def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> Qua
     steps = scales.T.contiguous()
     group_of = order // (grid.group_size or len(order))
     integers = torch.empty(ideal.shape, dtype=torch.int8, device=ideal.device)
-    # `ideal` turns into the rounding errors from its end up, and each channel makes up for those of the later ones.
+    # Channels are rounded from last to first. Each row of `ideal` is overwritten with its rounding error, which the
+    # channels still to be rounded compensate for.
     for part in reversed(blocks(len(ideal), _FEEDBACK_BLOCK)):
         pivots = factor.lower.diagonal()[part]
         feedback = (factor.lower[part.start :, part] / pivots).T.contiguous()

@@ -1,4 +1,4 @@
-"""Walks the layers in order, keeping each finished one, and the activations after the latest, in the cache."""
+"""Runs GPTQ layer by layer. Finished layers and the latest activations go in the work cache, so a run can resume."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Block:
     """A layer, or what follows the last one."""
 
     name: str
-    key: str  # of everything up to and including it
+    key: str  # the work cache key, which covers this block and all before it
     end: Node
     grids: dict[Node, Grid]  # the linears to calibrate
 
@@ -50,7 +50,10 @@ class Block:
 
 
 def calibrated_nodes(graph: Graph, formats: Mapping[Weight, Format]) -> dict[Node, Grid]:
-    """A matrix that two nodes share has no one input to fit, and an 8-bit head gains too little for its size."""
+    """Returns the linears to quantize with GPTQ, and their grids.
+
+    It skips a shared matrix, which has no single input to fit, and an 8-bit head, which gains too little for its size.
+    """
     head, grids = head_of(graph), {}
     for weight, (node, *others) in matrix_users(graph).items():
         grid = formats.get(weight)
@@ -80,7 +83,7 @@ def _blocks(graph: Graph, formats: Mapping[Weight, Format], calibration: Calibra
 def calibrate(
     graph: Graph, formats: Mapping[Weight, Format], calibration: Calibration
 ) -> tuple[dict[Weight, Weight], dict[int, float]]:
-    """Each matrix's replacement, and the relative error of the hidden state after each layer."""
+    """Returns each matrix's quantized replacement, and the relative error of the hidden state after each layer."""
     blocks, cache = _blocks(graph, formats, calibration), calibration.cache
     weights = rounded(formats)
     missing = []
@@ -127,7 +130,7 @@ class _Walk:
                 advance(block.work)
 
     def _cross(self, block: Block, folder: Path | None) -> None:
-        """Takes both streams through the block, calibrating it into `folder` if there is one."""
+        """Advances both streams through the block. Given a `folder`, it also quantizes the block and saves it there."""
         ahead = set(nodes_needed([block.end], self.exact.values))
         for group in linear_groups(self.exact.graph):
             if not ahead.isdisjoint(group):
