@@ -34,9 +34,9 @@ class Reading:
 
     preformatted: bool
     chars: int
-    """How much text is wanted of a source that is too large to read whole."""
+    """The number of characters to sample from a source that is too large to read whole."""
     excerpt_chars: int
-    """The length of each piece that is taken from sampled running text."""
+    """The length of each excerpt that is sampled from running text."""
     quick: bool = False
     """Stop early in a file that can only be read from start to end."""
     warnings: list[str] = field(default_factory=list)
@@ -202,7 +202,7 @@ class _FileReader:
             lines = lines_at_even_places(path, str(self._encoding), self._places, chars, LONGEST_SAMPLED_LINE)
             return ((f"a line after byte {offset}", line) for offset, line in lines)
         numbered = enumerate(self._streamed(LONGEST_SAMPLED_LINE, by_line=True), 1)
-        # Only the beginning of a long line is used, so it counts for little. Thirty-two of them bound the memory.
+        # Only the start of a long line is used, so its size is capped. The cap keeps the sample to about 32 such lines.
         most = max(self._reading.excerpt_chars, self._chars // 32)
         sample = even_sample(numbered, lambda item: min(len(item[1]), most), self._chars)
         return ((f"line {number}", line) for number, line in sample)

@@ -66,7 +66,7 @@ def _is_message(value: object) -> bool:
 
 
 class _Fields:
-    """An object's fields. Reading one removes it, so that those left at the end can be reported."""
+    """An object's fields. Reading a field removes it, so that the unused ones can be reported at the end."""
 
     def __init__(self, value: dict[str, object], where: str, unused: set[str]) -> None:
         self._where, self._unused = where, unused

@@ -20,7 +20,7 @@ class _Sized:
 
 @dataclass(frozen=True, slots=True)
 class Text(_Sized):
-    """Running text. An excerpt ends at an arbitrary place, so its last part-window is of no use."""
+    """Running text. An excerpt ends at an arbitrary place, so its last partial window is dropped."""
 
     text: str
     excerpt: bool = False
@@ -35,7 +35,7 @@ class Text(_Sized):
 
 @dataclass(frozen=True, slots=True)
 class Prompt(_Sized):
-    """One request, with the further input, the reply and the system prompt that instruction sets may give."""
+    """One prompt, with the input, reply and system prompt that instruction datasets may add."""
 
     where: str
     instruction: str

@@ -44,12 +44,12 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 class SourceFile:
     name: str
     size: int
-    """In bytes, as stored."""
+    """The size in bytes, as stored."""
     open_stored: Callable[[], IO[bytes]]
     path: Path | None = None
-    """Set for a file on disk, and not for an archive's member."""
+    """The path of a file on disk, or None for a member of an archive."""
     encoding: str | None = None
-    """Set where it is known without looking."""
+    """The encoding, or None to detect it."""
 
     @property
     def compression(self) -> str | None:
@@ -74,7 +74,7 @@ def shipped_sets() -> dict[str, Path]:
 
 @contextmanager
 def find_calibration(source: str, warn: Callable[[str], None]) -> Iterator[list[SourceFile]]:
-    """Return the files that `source` names, in order of name. They can be opened until the context ends."""
+    """Yield the files that `source` names, in order of name. They can be opened until the context ends."""
     path = Path(source)
     shipped = shipped_sets()
     if path.is_file() and _on_disk(path).format in FORMATS:

@@ -10,7 +10,7 @@ from llmc.inputs.calibration_layouts import MAIN_KEYS, known_key
 from llmc.inputs.sampling import rank, spread
 
 Row = tuple[str, dict[str, Any]]
-"""A row's place, and its cells by column."""
+"""A row's location for messages, and its cells by column."""
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -80,7 +80,7 @@ def _find_header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
             f"{name}: no header names a column of text; the first line is {first[:80]!r}. "
             f"Start with a header row, and call the column {MAIN_KEYS}."
         )
-    # Spreadsheets and people do not quote the commas of a lone column.
+    # In a one-column file, commas in the text are often left unquoted.
     return index, delimiter if len(cells) > 1 else _NO_DELIMITER, cells
 
 

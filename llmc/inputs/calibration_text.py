@@ -14,7 +14,7 @@ from llmc.inputs.sampling import spread_groups
 
 log = logging.getLogger("llmc")
 
-# Well above any tokenizer's average, so that this many characters for each token wanted are enough.
+# Well above any tokenizer's average, so that reading this many characters per wanted token is enough.
 _CHARS_PER_TOKEN = 16
 # A tokenizer's working memory is over a hundred times its input.
 _CHARS_PER_CALL = 100_000
@@ -90,7 +90,7 @@ def sample_calibration(
 
 def _show(warnings: list[str]) -> None:
     distinct = list(dict.fromkeys(warnings))
-    # The last is the one about keys, which speaks for all the files of a folder.
+    # The last warning, about unused keys, covers all the files of a folder, so it is always shown.
     hidden = distinct[_MOST_WARNINGS:-1]
     for warning in distinct[:_MOST_WARNINGS] + distinct[_MOST_WARNINGS:][-1:]:
         log.warning("%s", warning)
@@ -128,13 +128,13 @@ class _Encoder:
         self._tokenizer = tokenizer
         self._preformatter = preformatter
         self._window = window
-        # A model with a start token never sees text without one, and its activations differ greatly if it does.
+        # A model with a BOS token is never run without it, and its activations differ greatly if it is missing.
         bare, marked = self._encode("a"), tokenizer.encode("a", special_tokens=True)
         self._start = marked[: marked.index(bare[0])][: window - 1] if bare and bare[0] in marked else []
         self._room = window - len(self._start)
 
     def pack(self, texts: list[Text]) -> tuple[list[list[int]], list[list[int]]]:
-        """Return the full windows that the texts fill, and the part of one that is left over, if any."""
+        """Return the full windows that the texts fill, and the partial window that is left over, if any."""
         separator = self._encode("\n\n")
         windows: list[list[int]] = []
         pending: list[int] = []
@@ -174,7 +174,7 @@ class _Encoder:
             raise InputError(f"{chat.where}: {refusal}") from None
 
     def _leaves_out_a_role(self, turns: tuple[tuple[str, str], ...], ids: list[int]) -> bool:
-        """Return whether the template passes over a role that it does not know, as many do without an error."""
+        """Return whether the chat template silently drops a role that it does not know, as many do."""
         for other in {role for role, content in turns if content} - {"user", "assistant"}:
             if self._templated(tuple((role, f"{text}!" if role == other else text) for role, text in turns)) == ids:
                 return True
@@ -203,7 +203,7 @@ class _Encoder:
 
 
 def _user_and_assistant_only(turns: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-    """Merge turns for a template that takes no system or tool turns, or no two running from one side."""
+    """Return the turns merged for a template that allows only user and assistant turns, strictly alternating."""
     merged: list[tuple[str, str]] = []
     for role, content in turns:
         side = "assistant" if role == "assistant" else "user"

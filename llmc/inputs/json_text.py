@@ -1,4 +1,4 @@
-"""Parses the JSON of calibration files and preformatters, with errors that say where."""
+"""Parses the JSON of calibration files and preformatters, with errors that give the line and column."""
 
 import json
 
@@ -10,7 +10,7 @@ class _RepeatedKeyError(Exception):
 
 
 def parse_json(text: str, where: str, *, one_line: bool = False) -> object:
-    """`where` is the file's name, or with `one_line` the place of that line in its file."""
+    """Return the parsed JSON. Errors start with `where`: the file's name or, with `one_line`, the line's location."""
     try:
         # Not strict: a raw tab inside a string can only mean a tab.
         return json.loads(text, strict=False, object_pairs_hook=_without_repeats)

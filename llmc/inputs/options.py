@@ -1,6 +1,6 @@
 """The one schema behind `llmc export`'s flags, recipe keys and `llmc.export`'s keywords.
 
-The options that every export has are its fields. Those that targets declare are its extra attributes.
+Options common to all targets are fields of `ExportOptions`. Those that a target declares are its extra attributes.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ METHODS = ("rtn", "gptq")
 
 
 class ExportOptions(BaseModel):
-    """Everything that a user can ask of an export. docs/options.md describes each field."""
+    """The options of one export. docs/options.md describes each field."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -72,7 +72,7 @@ class ExportOptions(BaseModel):
 
     @property
     def target_method(self) -> Method | None:
-        """The method, if it is one that the targets declare."""
+        """The quantization method if a target declares it, or None for rtn and gptq."""
         return None if self.resolved_method in METHODS else Catalog(self.targets).methods[self.resolved_method]
 
     @property
@@ -180,7 +180,7 @@ def make_options(recipe: str | Path | None = None, **overrides: Any) -> ExportOp
         for key, setting in load_recipe(recipe, ExportOptions.model_fields).items():
             settings[key], places[key] = setting.value, f"{setting.place}: "
     for key, rival in (("context", "shapes"), ("shapes", "context")):
-        if overrides.get(key) is not None:  # it overrides the recipe's choice, whichever way that was made
+        if overrides.get(key) is not None:  # either one overrides both keys of the recipe
             settings.pop(rival, None)
     for key, value in overrides.items():
         if value is not None:

@@ -30,7 +30,7 @@ class Precision(StrEnum):
 
     @classmethod
     def parse(cls, text: str) -> Precision:
-        """Takes any letter case, `int4`, `int8`, `A16W16`, `float16`, and weights first as in `W4A16`."""
+        """Return the precision named by `text`, in any case. Aliases include `int4`, `float16` and `W4A16`."""
         name = re.sub(r"[\s_-]", "", str(text)).upper()
         name = re.sub(r"^(W\d+)(A\d+)$", r"\2\1", name)
         try:

@@ -15,7 +15,7 @@ from llmc.inputs.target_options import Catalog, Option
 from llmc.inputs.yamlfile import YamlFile
 from llmc.shipped_files import shipped_folder
 
-# Names from flags and other tools that look nothing like the key.
+# Keys that users bring from other tools, and that are too unlike llmc's for a spelling suggestion.
 _MEANT = {"dataset": "calibration"}
 
 
@@ -35,12 +35,12 @@ def shipped_name(recipe: str | Path) -> str:
 
 
 def describe_recipe(path: Path) -> str:
-    """A shipped recipe's first line is a comment that says what it is for."""
+    """Return a shipped recipe's description, which is the comment on its first line."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
 
 
 def find_recipe(recipe: str | Path) -> Path:
-    """A file, or else the shipped recipe called `NAME`, `NAME.yaml` or `recipes/NAME.yaml`."""
+    """Return the path of a recipe file, or else of the shipped recipe `NAME`, `NAME.yaml` or `recipes/NAME.yaml`."""
     path = values.path(recipe)
     if _exists(path) and not path.is_dir():
         return path
@@ -124,7 +124,7 @@ def _anchored_pass(item: Any, folder: Path) -> Any:
 
 
 def _anchored_option(value: Any, folder: Path) -> Any:
-    """Only a leading ./ or ../ tells a pass's path from its other text."""
+    """Return a pass's option with paths joined to `folder`. Only text that starts with ./ or ../ counts as a path."""
     if isinstance(value, list):
         return [_anchored_option(item, folder) for item in value]
     return str(folder / value) if isinstance(value, str) and value.startswith(("./", "../")) else value

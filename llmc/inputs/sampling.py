@@ -17,7 +17,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 def rank(index: int) -> float:
     """Return a number in [0, 1) such that the indices below any threshold are evenly spread.
 
-    Golden-ratio steps, unlike a fixed stride, do not fall in step with a file whose kinds of text take turns.
+    Unlike a fixed stride, golden-ratio steps do not alias with a file whose kinds of text alternate regularly.
     """
     return index * _GOLDEN_RATIO % 1
 
@@ -34,7 +34,7 @@ def spread_groups(groups: Iterable[Sequence[T]]) -> list[T]:
 
 
 def even_sample(items: Iterable[T], size: Callable[[T], int], budget: int) -> list[T]:
-    """Return evenly spread items whose sizes add up to about `budget`, in order, holding no more than that."""
+    """Return evenly spread items, in order, whose sizes add up to about `budget`. Only those are held in memory."""
     kept: list[tuple[float, int, int, T]] = []
     total, threshold = 0, 1.0
     for index, item in enumerate(items):
@@ -57,12 +57,12 @@ def read_at_even_places(path: Path, encoding: str, places: int, chars: int) -> I
 def lines_at_even_places(path: Path, encoding: str, places: int, chars: int, longest: int) -> Iterator[tuple[int, str]]:
     """Yield whole lines, about `chars` characters of them, from each of `places` byte offsets, with the offset.
 
-    A line of `longest` characters or more is cut there, and no place reads much more than that.
+    A line is truncated at `longest` characters, which also bounds how much is read at each offset.
     """
     for offset, next_offset, stream in _even_places(path, encoding, places):
         passed = 0
         if offset:
-            # Stopping at the next place keeps the two from finding the same line.
+            # Stop at the next offset, so that two offsets never yield the same line.
             rest_of_line = stream.readline(min(longest, next_offset - offset))
             if len(rest_of_line) == longest:
                 yield offset, rest_of_line

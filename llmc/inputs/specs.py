@@ -24,7 +24,7 @@ class Override:
 
 @dataclass(frozen=True)
 class PassSpec:
-    """A pass to load by name: `module:Class`, `file.py:Class` or an entry point. Or a ready one, with a place."""
+    """A pass, its options and its place. `name` is `module:Class`, `file.py:Class`, an entry point or an instance."""
 
     name: Any
     options: dict[str, Any] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class PassSpec:
 
 
 def parse_overrides(value: object, default_bits: int) -> dict[str, Override]:
-    """Takes a mapping from glob to setting, `glob=setting` text, or a list of either."""
+    """Return the overrides by glob, from a mapping of globs to settings, `glob=setting` text, or a list of either."""
     overrides: dict[str, Override] = {}
     for item in values.as_list(value):
         if isinstance(item, str) and "=" in item:
@@ -78,7 +78,7 @@ def _weight_bits(value: object) -> int:
 
 
 def parse_passes(value: object) -> tuple[Any, ...]:
-    """Specs for the passes that are named, and the ready ones as they are."""
+    """Return a `PassSpec` for each pass that is given by name or with a place. Bare instances stay as they are."""
     return tuple(map(_pass, values.as_list(value)))
 
 

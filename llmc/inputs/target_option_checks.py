@@ -10,7 +10,7 @@ from llmc.inputs.target_options import Catalog, ExportOptions, Method
 
 
 class BadValueError(ValueError):
-    """A fault in one option's value, which a message can place in the recipe."""
+    """An invalid option value. `key` lets the caller add the recipe's file and line to the message."""
 
     def __init__(self, key: str, cause: object) -> None:
         super().__init__(str(cause))

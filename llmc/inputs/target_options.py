@@ -33,12 +33,12 @@ _TYPES: dict[Any, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Option:
-    """An export option of a target's own: a flag, a recipe key, a keyword and an attribute of `Target.options`."""
+    """An option that a target declares. It becomes a flag, a recipe key, a keyword and a `Target.options` attribute."""
 
     name: str
     help: str
     type: Callable[[Any], Any] = str
-    """`str`, `bool`, `int`, `float`, `Path`, or a function that parses text and accepts its own result."""
+    """`str`, `bool`, `int`, `float`, `Path`, or a function that parses text and accepts a parsed value too."""
     default: Any = None
     _: KW_ONLY
     choices: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class Option:
     check: Callable[[ExportOptions], None] | None = None
     """Raises InputError where a value other than the default contradicts the other options."""
     only_warns: bool = False
-    """Setting it for targets that do not declare it gives a warning, and not an error."""
+    """If true, setting it without a target that declares it gives a warning instead of an error."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
@@ -81,7 +81,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Method:
-    """A value of `--method` that a target brings. Every target of an export that uses it must declare it."""
+    """A `--method` value that a target declares. To use it, every target of the export must declare it."""
 
     name: str
     make: Callable[[ExportOptions, Formats], Pass]
@@ -89,9 +89,9 @@ class Method:
     _: KW_ONLY
     calibrated: bool = True
     memory: Callable[[Graph], int] | None = None
-    """Predicts the bytes that the pass works in, where that is more than observing the activations takes."""
+    """Predicts the pass's working memory in bytes, if it needs more than observing the activations does."""
     vendor: str | None = None
-    """What help and messages call the targets that have it, if not by their names."""
+    """The name that help and messages use for the targets that have it. By default, their own names."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ _Named = TypeVar("_Named", Option, Method)
 
 
 class Catalog:
-    """What the built-in targets and some installed ones declare. The chosen targets' declarations come first."""
+    """The options and methods that built-in and plugin targets declare. The chosen targets take precedence."""
 
     def __init__(self, chosen: Collection[str] = (), *, installed: bool = False) -> None:
         """`installed` adds every installed target. That imports them all, which is slow."""

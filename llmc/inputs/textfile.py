@@ -26,7 +26,7 @@ def encoding_of(head: bytes) -> str:
     """Return the encoding of a file that starts with `head`, as chardet finds it."""
     import chardet
 
-    # Offered more code pages than one, chardet takes short Western text for Baltic or Hebrew.
+    # Given more than one code page to choose from, chardet mistakes short Western text for Baltic or Hebrew.
     found = chardet.detect(head, max_bytes=len(head) or 1, include_encodings=("ascii", *_UNICODE, "cp1252"))["encoding"]
     return "utf-8" if found in (None, "ascii") else codecs.lookup(found).name
 

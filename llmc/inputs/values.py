@@ -22,20 +22,20 @@ _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def shown(value: object) -> str:
-    """A value as a message quotes it."""
+    """Return the value's repr for a message, cut to 80 characters."""
     quoted = repr(value)
     return quoted if len(quoted) <= 80 else quoted[:77] + "..."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or all of them if none is near."""
+    """Return a sentence that suggests the closest of `known`, or lists them all if none is close."""
     known = list(known)
     near = difflib.get_close_matches(word[:100], known, n=1, cutoff=0.5)
     return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."
 
 
 def key_name(key: object) -> str:
-    """`Max-Size` and `max_size` are one key."""
+    """Return the key normalized, so that `Max-Size` becomes `max_size`."""
     return re.sub(r"[\s-]+", "_", str(key).strip().lower())
 
 
@@ -72,7 +72,7 @@ def choice(value: object, choices: tuple[str, ...]) -> str:
 
 
 def location(value: object) -> str:
-    """A path or a name, with `~` expanded."""
+    """Return a path or a name, with `~` expanded."""
     return os.path.expanduser(text(value))  # noqa: PTH111 (Path would drop a leading ./)
 
 
@@ -89,7 +89,7 @@ def boolean(value: object) -> bool:
 
 
 def count(value: object, otherwise: str = "") -> int:
-    """A whole number from 1 up, or the word `otherwise` is suggested."""
+    """Return a whole number of at least 1. The error message offers the word `otherwise` as an alternative."""
     match = re.fullmatch(r"\+?([0-9]{1,12}|[0-9]{1,3}(?:[,_][0-9]{3}){1,3})(?:\.0{1,2})?", text(value))
     number = int(re.sub("[,_]", "", match[1])) if match else 0
     if number < 1:
@@ -103,7 +103,7 @@ def chunks(value: object) -> int | str:
 
 
 def group_size(value: object) -> int | str:
-    """-1 is how other tools spell one scale per channel."""
+    """Return a group size or "channel". It also accepts -1, which other tools use for per-channel scales."""
     return "channel" if key_name(word(value)) in ("channel", "per_channel", "_1") else count(value, "channel")
 
 
@@ -120,7 +120,7 @@ def non_negative(value: object) -> float:
 def size(value: object) -> int:
     number = parse_size(text(value))
     if number < 1:
-        raise InputError(f"{shown(value)} is no room at all. Write a size such as 92MB or 2GiB.")
+        raise InputError(f"{shown(value)} is less than one byte. Write a size such as 92MB or 2GiB.")
     return number
 
 
@@ -144,14 +144,14 @@ def device(value: object) -> str:
 
 
 def as_list(value: object) -> list[Any]:
-    """One value may stand where a list does."""
+    """Return the value as a list, wrapping a single value in one."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def words(value: object) -> tuple[str, ...]:
-    """Lower-cased names without repeats, from a list or from text with commas or spaces between them."""
+    """Return lower-cased names without repeats, from a list or from text separated by commas or spaces."""
     return tuple(dict.fromkeys(name for item in as_list(value) for name in re.findall(r"[^\s,;]+", word(item))))
 
 
@@ -170,7 +170,7 @@ def shapes(value: object) -> tuple[Shape, ...]:
 
 
 def context(value: object) -> int:
-    """A number of tokens. `8k` is 8,192."""
+    """Return a number of tokens. `8k` is 8,192."""
     match = re.fullmatch(r"([0-9]{1,6}) ?k", word(value))
     tokens = 1024 * int(match[1]) if match else count(value)
     if not 2 <= tokens <= MAX_CACHE:
@@ -184,7 +184,7 @@ def cache_precision(value: object) -> str:
 
 
 def code_reference(value: object) -> str:
-    """`module:name` or `file.py:name`."""
+    """Return a reference of the form `module:name` or `file.py:name`, after checking its syntax."""
     home, _, name = location(value).rpartition(":")
     is_module = all(part.isidentifier() for part in home.split("."))
     if not (is_module or home.endswith(".py")) or not all(part.isidentifier() for part in name.split(".")):

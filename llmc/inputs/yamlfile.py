@@ -1,4 +1,4 @@
-"""Parses YAML within stated limits, and keeps the lines that messages need."""
+"""Parses YAML with limits on its size and depth, and keeps line numbers for error messages."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class YamlFile:
         return InputError(f"{self.place(node)}: {message}")
 
     def value(self, node: yaml.Node, *, typed: bool, depth: int = 1) -> Any:
-        """Plain data. Unless `typed`, scalars stay text, so that a revision such as 0123456 keeps its digits."""
+        """Return the node as plain data. Unless `typed`, scalars stay text, so a revision like 0123456 is intact."""
         self._visit(node, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, typed=typed, depth=depth + 1) for item in node.value]
@@ -72,7 +72,7 @@ class YamlFile:
         return None if node.tag == _TAG + "null" else node.value
 
     def pairs(self, node: yaml.Node, depth: int = 0) -> list[tuple[yaml.Node, yaml.Node]]:
-        """A mapping's keys and values, with `<<` merged in. A repeated key is an error."""
+        """Return a mapping's keys and values, with `<<` merged in. A repeated key is an error."""
         self._visit(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise self.error(node, "expected 'key: value' lines, with a space after each colon.")
@@ -98,7 +98,7 @@ class YamlFile:
         )
 
     def _visit(self, node: yaml.Node, depth: int) -> None:
-        """Aliases multiply and nest what they name, so the limits are checked again as they are expanded."""
+        """Check a node's tag, and check the limits again, because expanding aliases adds values and depth."""
         self._values += 1
         if self._values > MAX_VALUES:
             raise self.error(node, f"aliases expand past the limit of {MAX_VALUES:,} values. Use fewer.")
