@@ -66,7 +66,7 @@ def _describe(result: dict[str, Any]) -> str:
         values = [run[figure] * scale for run in result["runs"]]
         return f"{median(values):,.1f} {unit} ({min(values):,.1f} to {max(values):,.1f})"
 
-    graphs = "static graphs" if result["static"] else "free token count"
+    graphs = "static graphs" if result["static"] else "dynamic token count"
     rows = {
         "Target": f"{result['target']} on the {result['device']}, {graphs}, threads: {result['threads'] or 'default'}",
         "Work": f"{result['prompt_tokens']} prompt tokens, {result['new_tokens']} new; runs: {len(result['runs'])}",

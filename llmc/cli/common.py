@@ -44,13 +44,13 @@ session_options = _group(
     click.option("--device", type=click.Choice(["cpu", "gpu", "npu"], case_sensitive=False), help="[default: cpu]"),
     click.option("--offload", type=click.IntRange(0), metavar="N", help="Put only the first N chunks on the device."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="CPU threads.  [default: the engine's choice]"),
-    click.option("--static", is_flag=True, help="Run the static graphs on a CPU too."),
+    click.option("--static", is_flag=True, help="Use the static-shape graphs, even on a CPU."),
 )
 
 # These become the keywords of `Session.generate`.
 generation_options = _group(
     click.option(
-        "--max-new-tokens", type=click.IntRange(0), metavar="N", help="[default: the model's limit, or the cache]"
+        "--max-new-tokens", type=click.IntRange(0), metavar="N", help="[default: the model's limit, or a full KV cache]"
     ),
     click.option("--temperature", type=float, help="0 is greedy. Sampling settings default to the model's own."),
     click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens; 0 is off."),
@@ -64,7 +64,9 @@ generation_options = _group(
         callback=lambda context, parameter, strings: strings or None,
         help="End the reply before this text. May be repeated.",
     ),
-    click.option("--draft/--no-draft", default=None, help="Draft tokens from the prompt.  [default: when greedy]"),
+    click.option(
+        "--draft/--no-draft", default=None, help="Prompt-lookup speculative decoding.  [default: when greedy]"
+    ),
 )
 
 

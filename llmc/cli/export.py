@@ -69,7 +69,7 @@ def _join_shapes(args: list[str]) -> list[str]:
     "targets",
     multiple=True,
     metavar="NAME",
-    help=f"{', '.join(BUILT_IN_TARGETS)}, or an installed one. Repeats. [default: {DEFAULT_TARGET}]",
+    help=f"{', '.join(BUILT_IN_TARGETS)}, or an installed one. Repeatable. [default: {DEFAULT_TARGET}]",
 )
 @click.option(
     "-p", "--precision", metavar="NAME", help="A16W4 (int4), A16W8 (int8), A8W4, A8W8, FP16 or FP32. [default: A16W4]"
@@ -85,7 +85,7 @@ def _join_shapes(args: list[str]) -> list[str]:
     "overrides",
     multiple=True,
     metavar="GLOB=PRECISION",
-    help="Weight precision by module path, such as '*.v_proj=int8'. Repeats.",
+    help="Weight precision by module path, such as '*.v_proj=int8'. Repeatable.",
 )
 @click.option(
     "-d",
@@ -95,7 +95,7 @@ def _join_shapes(args: list[str]) -> list[str]:
     metavar="FILE|NAME",
     help="A text, JSON, CSV or Parquet file, a folder of them, a shipped set, or none. [default: general]",
 )
-@click.option("--calibration-tokens", metavar="N", help="Tokens to calibrate on, in all.")
+@click.option("--calibration-tokens", metavar="N", help="Total number of tokens to calibrate on.")
 @click.option("--calibration-window", metavar="N", help="Tokens in each calibration sequence.")
 @click.option("--calibration-device", metavar="DEVICE", help="cpu, cuda or cuda:N. [default: cpu]")
 @click.option(
@@ -105,7 +105,7 @@ def _join_shapes(args: list[str]) -> list[str]:
 )
 @click.option("--rotate/--no-rotate", default=None, help="Fold rotations into the weights. [default: llmc decides]")
 @click.option(
-    "--max-size", metavar="SIZE", help="Limit for one target on one chip (92MB). What is spare buys 8-bit weights."
+    "--max-size", metavar="SIZE", help="Limit for one target on one chip (92MB). Spare room goes to 8-bit weights."
 )
 @click.option("--max-kl", metavar="NATS", help="Exit with 3 if the KL divergence from the source model is higher.")
 @click.option(
@@ -116,19 +116,21 @@ def _join_shapes(args: list[str]) -> list[str]:
     "shapes",
     multiple=True,
     metavar="NtMc...",
-    help="Graphs of N tokens a step with a cache of M, between commas or spaces. [default: 256t1024c,1t1024c]",
+    help="Shapes of N tokens a step and a KV cache of M, comma- or space-separated. [default: 256t1024c,1t1024c]",
 )
-@click.option("--context", metavar="N", help="Tokens of prompt and reply together. It chooses the shapes.")
+@click.option("--context", metavar="N", help="Context length (prompt plus reply), from which the shapes are chosen.")
 @click.option(
     "--cache-precision", metavar="NAME", help="The KV cache's type: fp32, fp16 or int8. [default: the target's own]"
 )
-@click.option("--soc", "socs", multiple=True, metavar="CHIP", help="Compile for a chip: npu4000, sm8650, ... Repeats.")
+@click.option(
+    "--soc", "socs", multiple=True, metavar="CHIP", help="Compile for a chip: npu4000, sm8650, ... Repeatable."
+)
 @click.option(
     "--pass",
     "passes",
     multiple=True,
     metavar="NAME",
-    help="An extra pass: module:Class, file.py:Class or a name from `llmc passes`. Repeats.",
+    help="An extra pass: module:Class, file.py:Class or a name from `llmc passes`. Repeatable.",
 )
 @click.option("--max-memory", metavar="SIZE", help="Peak resident memory of llmc and its child processes (2GiB).")
 @click.option("--jobs", metavar="N", help="Workers for lowering and vendor compilers. [default: what memory allows]")

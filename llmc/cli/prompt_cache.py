@@ -24,7 +24,7 @@ def use_prompt_cache(session: Session, file: str | None, system: str | None) -> 
         return
     path = Path(file).expanduser()
     if not os.access(path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: {path.parent} is no folder that you can write. Choose another place.")
+        raise InputError(f"Cannot write {path}: {path.parent} is not a writable folder. Choose another place.")
     if path.exists():
         session.restore(path)
     if system is not None:

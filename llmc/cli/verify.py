@@ -28,7 +28,7 @@ from llmc.units import format_size
 @click.option("--device", type=click.Choice(["cpu", "gpu", "npu"], case_sensitive=False), help="[default: cpu]")
 @click.option("--offload", type=click.IntRange(0), metavar="N", help="Put only the first N chunks on the device.")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="CPU threads.  [default: the engine's choice]")
-@click.option("--flexible/--static", help="Run the graph with a free token count, whole.  [default: static]")
+@click.option("--flexible/--static", help="Run the graph with a dynamic token count.  [default: static]")
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the source model.")
 @json_option
 def command(

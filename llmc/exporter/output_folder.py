@@ -22,7 +22,7 @@ def check_output(output: Path, force: bool, own_folders: Iterable[Path] = ()) ->
     if not os.path.lexists(place):
         parent = existing_ancestor(output)
         if not _is_writable_folder(parent):
-            raise InputError(f"Cannot create {output}: {parent} is no folder that you can write. Choose another -o.")
+            raise InputError(f"Cannot create {output}: {parent} is not a writable folder. Choose another -o.")
         return
     if Path.cwd().is_relative_to(place):
         raise InputError(f"{output} holds the working folder, which a bundle cannot replace. Name a folder inside it.")
@@ -52,7 +52,7 @@ def check_nothing_is_lost(output: Path, new_files: Iterable[str], inputs: Iterab
     for name in new_files:
         if obstacle := _obstacle(place, name, old):
             raise InputError(
-                f"The new bundle needs the place of {output / obstacle}, which no manifest there lists, "
+                f"The new bundle would take the place of {output / obstacle}, which no manifest there lists, "
                 "so llmc will not replace it. Move it away, or choose another -o."
             )
     for folder in {place / parent for name in (*old, *new_files) for parent in _folders_above(name)}:

@@ -258,7 +258,7 @@ class FlexibleDecoder(Decoder):
     def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
         if not hasattr(self._loaded(), "states"):
             raise UnsupportedError(
-                f"The {self.engine.target.engine} engine keeps its KV cache to itself, so it cannot be saved or "
+                f"The {self.engine.target.engine} engine does not expose its KV cache, so it cannot be saved or "
                 "restored. Run the static graphs (--static), or another target."
             )
         return self._states()

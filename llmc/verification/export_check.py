@@ -129,10 +129,10 @@ def _distance(expected: Logits, actual: Logits) -> float:
 
 
 def _wrong_program(subject: Subject, error: float, traced_error: float) -> QualityError:
-    limit = f"and may be {TRACE_TOLERANCE:.1%}"
+    limit = f"over the limit of {TRACE_TOLERANCE:.1%}"
     if traced_error > TRACE_TOLERANCE:
         return QualityError(
-            f"Wrong trace: llmc's reading of this {subject.source.model_type} model gives logits {traced_error:.2%} "
+            f"Wrong trace: llmc's trace of this {subject.source.model_type} model gives logits {traced_error:.2%} "
             f"from those of transformers, {limit}. The model does something that llmc misreads, so no export of it "
             "would be right. Report it, with its config.json."
         )
@@ -159,7 +159,7 @@ def _check_target(
     note = " ".join(filter(None, notes))
     if not entry.stages and not whole:
         _interpret_probe(bundle, item, ids)
-        return {"ran": False, "note": f"{note} An export does too, where --max-memory and the machine allow."}
+        return {"ran": False, "note": f"{note} An export also runs it if --max-memory and the machine allow."}
     with context.progress.task(f"Verifying {name}", 1) as advance:
         engine, began = open_engine(bundle, name), time.monotonic()
         check = LoweringCheck(item, engine, ids, reference)

@@ -81,7 +81,7 @@ def _leading_tokens(bundle: Bundle, path: str | Path, count: int) -> list[int]:
             ids = tokenizer.encode(text, special_tokens=False)
     if (highest := max(ids[:count], default=0)) >= bundle.manifest.model.vocab_size:
         raise InputError(
-            f"{path} holds {tokenizer.decode([highest], True)!r}, which the model has no row for. Remove it."
+            f"{path} holds {tokenizer.decode([highest], True)!r}, which is not in the model's vocabulary. Remove it."
         )
     return ids[:count]
 

@@ -193,7 +193,7 @@ class LoweringCheck:
         if error > tolerance:
             phase, error = next(item for item in found.items() if item[1] > tolerance)
             problem = (
-                f"is {error:.2%} from the quantized program on the same input, and may be {tolerance:.2%}"
+                f"is {error:.2%} from the quantized program on the same input, over the limit of {tolerance:.2%}"
                 if math.isfinite(error)
                 else "gives values that are not finite"
             )

@@ -50,7 +50,7 @@ def _of_weights(options: ExportOptions, planned: Compilation) -> Iterator[tuple[
         not rule.group_size and rule.bits == formats.bits if rule else node.layer is not None for rule, node in applied
     )
     if options.group_size and not (options.precision.quantized and any(takes_group_size)):
-        yield "--group-size", "it applies to matrices at the precision's own integer width, and none is left to it"
+        yield "--group-size", "it applies only to matrices at the precision's own integer width, and no matrix uses it"
     if options.method == "gptq" and all(node.layer is None for _, node in applied):
         yield "--method gptq", "a pass has already quantized every matrix in the layers"
 

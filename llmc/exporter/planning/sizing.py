@@ -71,7 +71,7 @@ def spend_max_size(
     if options.precision.weight_bits != 4 or options.target_method:
         return 0, plain
     if options.calibration == "none":
-        log.warning("With no calibration text nothing shows which weights matter most, so --max-size is only a limit.")
+        log.warning("Choosing which weights get more bits needs calibration text, so --max-size is only a limit.")
         return 0, plain
     # A target may hold its weights more than once, as portable graphs and as vendor binaries.
     trial = rehearse(room)

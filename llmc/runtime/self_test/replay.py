@@ -43,7 +43,7 @@ class Outcome:
         if not math.isfinite(self.error):
             self.problem = "gives values that are not finite"
         elif first > self.limit or (self.error > self.limit and not cached):
-            self.problem = f"is {self.error:.2%} from the expected result, and may be {self.limit:.2%}"
+            self.problem = f"is {self.error:.2%} from the expected result, over the limit of {self.limit:.2%}"
         elif later and later[0] > self.limit:
             self.problem = f"is right in its first step, and {self.error:.2%} off in those that read the KV cache"
 

@@ -92,7 +92,7 @@ def open_session_file(path: Path, origin: Origin) -> Iterator[SavedSession]:
     except Error:
         raise
     except Exception as error:  # zipfile and NumPy raise many kinds on damaged data
-        raise InputError(f"{path} is damaged, or is no saved session: {error}. {remedy}") from error
+        raise InputError(f"{path} is damaged, or is not a saved session: {error}. {remedy}") from error
 
 
 def _difference(saved: Origin, present: Origin) -> str:

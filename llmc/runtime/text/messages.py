@@ -115,7 +115,7 @@ class _Copier:
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
-            raise InputError(f"Chat messages are nested over {MAX_DEPTH} deep, or hold themselves. {_EXPECTED}")
+            raise InputError(f"Chat messages are nested over {MAX_DEPTH} deep, or contain a cycle. {_EXPECTED}")
         self._room -= VALUE_COST + (len(value) if isinstance(value, str) else 0)
         if self._room < 0:
             raise _too_large()

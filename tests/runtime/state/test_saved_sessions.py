@@ -91,7 +91,7 @@ def test_damage_anywhere_is_refused_or_harmless(llama, saved):
     assert refused > 120
     for content in (data[: len(data) // 2], b"", b"some notes"):
         saved.write_bytes(content)
-        with pytest.raises(llmc.InputError, match="damaged, or is no saved session"):
+        with pytest.raises(llmc.InputError, match="damaged, or is not a saved session"):
             session.restore(saved)
 
 
