@@ -105,7 +105,7 @@ def _join_shapes(args: list[str]) -> list[str]:
 )
 @click.option("--rotate/--no-rotate", default=None, help="Fold rotations into the weights. [default: llmc decides]")
 @click.option(
-    "--max-size", metavar="SIZE", help="Limit for one target on one chip (92MB). Spare room goes to 8-bit weights."
+    "--max-size", metavar="SIZE", help="Limit for one target on one chip (92MB). Spare room buys finer weights."
 )
 @click.option("--max-kl", metavar="NATS", help="Exit with 3 if the KL divergence from the source model is higher.")
 @click.option(

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BLOCK_ELEMENTS = 2**19
+from llmc.runtime.self_test.probe import LEAST_UPDATE
 
-# A chunk's update counts as at least this fraction of the token's norm. Otherwise rounding could fail a tiny update.
-_LEAST_UPDATE = 0.1
+BLOCK_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def stage_error(given: Tensor, expected: Tensor, actual: Tensor) -> Tensor:
     """
     scale = expected.double().norm(dim=1)
     if given.shape == expected.shape:
-        scale = (expected - given).double().norm(dim=1).clamp(_LEAST_UPDATE * scale, scale)
+        scale = (expected - given).double().norm(dim=1).clamp(LEAST_UPDATE * scale, scale)
     return _share((actual - expected).double().norm(dim=1), scale)
 
 

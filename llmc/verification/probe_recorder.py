@@ -14,7 +14,7 @@ from llmc.bundle.manifest import Manifest, StageEntry
 from llmc.compiler.ir import Program
 from llmc.runtime.self_test.probe import PROBE_TOKENS, Expected, Probe, sketch
 from llmc.verification.comparison import Logits, column_ranges
-from llmc.verification.interpreted import head_logits, interpret, run
+from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
 
 # The limits are wider than the check's, because the recorded result may itself be a tolerance from the exact one.
 _STAGE_FACTOR, _MODEL_FACTOR = 1.5, 3
@@ -32,7 +32,7 @@ class ProbeRecorder:
 
     def add_stage(self, stage: StageEntry, output: Tensor, tolerance: float) -> None:
         rows = output[: min(PROBE_TOKENS, len(self._ids))].numpy().copy()
-        if stage.role == "head":
+        if stage.gives_logits:
             self._logits.append(rows)
             rows = sketch(rows)
         else:
@@ -51,6 +51,9 @@ class ProbeRecorder:
         for stage in stages:
             if stage.role == "head":
                 self.add_stage(stage, _first_rows(head_logits([graphs[stage.name]], x)), self._tolerance)
+            elif stage.gives_logits:
+                logits = head_logits(body_and_head(program)[1], run(graphs[stage.name], x))
+                self.add_stage(stage, _first_rows(logits), self._tolerance)
             else:
                 self.add_stage(stage, x := run(graphs[stage.name], x), self._tolerance)
 

@@ -6,15 +6,12 @@ import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from llmc.compiler.code_identity import code_identity
 from llmc.compiler.input_files import InputFiles
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import Weight
-from llmc.compiler.work_cache import digest
 from llmc.errors import Error
 from llmc.exporter.custom_passes.built_in import PER_TARGET, SHARED
 from llmc.exporter.custom_passes.description import described
@@ -71,20 +68,6 @@ class CustomPasses:
             {"pass": step.name, "options": options, step.side: step.anchor, "changes_model": step.means_to_change}
             for step, options in zip(self._steps, self._described, strict=True)
         ]
-
-    @cached_property
-    def key(self) -> str:
-        """Returns a hash of every pass's code, options and place, and of the files that its options name."""
-        return digest(self.describe(), [code_identity((type(step.inner), step.options)) for step in self._steps])
-
-    @property
-    def changed_by(self) -> list[str]:
-        """Returns the names of the passes that declare `changes_model`."""
-        return [step.name for step in self._steps if step.means_to_change]
-
-    @property
-    def changes_model(self) -> bool:
-        return bool(self.changed_by)
 
     @property
     def calibrated_by(self) -> list[str]:

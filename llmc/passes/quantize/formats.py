@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -91,7 +92,7 @@ def choose_format(
         if sizes[0] is None or (not grouped and not capabilities.short_groups and None in sizes):
             size = None
         else:
-            size = grouped[0] if grouped else min(size for size in sizes if size)
+            size = grouped[0] if grouped else _short_group_size(sizes, smallest)
     else:
         size = None if group_size == "channel" else group_size
     signed, stepped = capabilities.signed_scales and bits == 4, capabilities.stepped_scales and size is not None
@@ -129,3 +130,9 @@ def check_grid(grid: Grid, node: Node, weight: Weight, capabilities: Capabilitie
             f"A pass quantized {node.where} with scales that a chosen target cannot hold. "
             "Build its Grid with `signed_scales`, `bfloat16_scales` and `stepped_scales` from `context.capabilities`."
         )
+
+
+def _short_group_size(sizes: Sequence[int | None], smallest: float) -> int:
+    """Returns the smallest group size that is at least `smallest`, or else the largest."""
+    offered = [size for size in sizes if size]
+    return min((size for size in offered if size >= smallest), default=max(offered))

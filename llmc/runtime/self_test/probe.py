@@ -14,9 +14,10 @@ from llmc.errors import InputError
 PROBE_NAME = "self_test.npz"
 PROBE_TOKENS = 12
 SKETCH_SIZE = 256
+# A chunk's update counts as at least this fraction of the token's norm. Otherwise rounding could fail a tiny update.
+LEAST_UPDATE = 0.1
 
 _ARRAY_OVERHEAD = 400  # an array's header, and its two entries in the archive
-_LEAST_UPDATE = 0.1  # the same floor as in the export's closing check
 
 
 @dataclass(frozen=True)
@@ -83,5 +84,5 @@ def token_errors(expected: np.ndarray, actual: np.ndarray, given: np.ndarray | N
     expected = expected.astype(np.float64)
     scale = np.linalg.norm(expected, axis=1)
     if given is not None and given.shape == expected.shape:
-        scale = np.linalg.norm(expected - given, axis=1).clip(_LEAST_UPDATE * scale, scale)
+        scale = np.linalg.norm(expected - given, axis=1).clip(LEAST_UPDATE * scale, scale)
     return np.linalg.norm(actual - expected, axis=1) / scale.clip(max(1e-3 * float(np.median(scale)), 1e-30))

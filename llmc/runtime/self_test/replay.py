@@ -81,7 +81,7 @@ def replay_static(
     actual = np.concatenate(outputs)
     expected = probe.stages[stage.name].values[: len(actual)]
     with np.errstate(all="ignore"):
-        if stage.role == "head":
+        if stage.gives_logits:
             errors = token_errors(expected, sketch(actual))
         else:
             errors = token_errors(expected, actual, x[: len(actual)])

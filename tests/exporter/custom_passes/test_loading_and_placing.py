@@ -136,22 +136,9 @@ def test_the_description_holds_no_absolute_path(tmp_path):
     assert described[1] == {"pass": "plain", "options": {}, "after": "fuse", "changes_model": False}
 
 
-def test_the_key_follows_code_options_files_and_place(tmp_path):
-    def key(factor=1, **place):
-        return custom({"pass": "mine.py:Scale", "options": {"factor": factor, "table": "table"}, **place}).key
-
-    (tmp_path / "table").write_text("1")
-    keys = [key(), key(2), key(after="quantize")]
-    assert key() == keys[0]
-    (tmp_path / "table").write_text("2")
-    keys.append(key())
-    (tmp_path / "mine.py").write_text(SOURCE.replace("== 0", "== 9"))
-    assert len({*keys, key()}) == 5
-
-
 def test_a_pass_can_say_that_it_changes_the_model():
-    assert not custom(step("A")).changes_model
-    assert custom(step("A"), step("B", changes_model=True)).changes_model
+    described = custom(step("A"), step("B", changes_model=True)).describe()
+    assert [item["changes_model"] for item in described] == [False, True]
 
 
 def test_every_public_name_resolves():

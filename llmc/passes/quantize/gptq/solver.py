@@ -17,7 +17,7 @@ _SEARCHED_AT_ONCE = 2**17  # elements: the search makes many passes, so a tile s
 def search_scales(rows: Tensor, grid: Grid, importance: Tensor) -> Tensor:
     """Returns each group's scale with the least importance-weighted squared error. At 8 bits it is min-max."""
     if grid.bits == 8:
-        return grid.storable(grid.covering_scales(grid.grouped(rows)))
+        return grid.stepped(grid.storable(grid.covering_scales(grid.grouped(rows))))
     weights = grid.grouped(importance[None])
     # A per-channel scale benefits from much harder clipping than a small group's scale does.
     shrinks = torch.linspace(1.04, 0.76 if grid.group_size else 0.4, 8 if grid.group_size else 17).tolist()
