@@ -42,13 +42,17 @@ def open_targets(options: ExportOptions) -> list[Target]:
     chips = [soc for kind in classes for soc in kind.socs]
     for soc in options.socs:
         if soc not in chips:
-            remedy = f"Choose from {', '.join(chips)}." if chips else f"--soc goes with {_targets_with_chips()}."
-            raise InputError(f"No chosen target compiles for the chip {soc!r}. {remedy}")
+            raise InputError(f"No chosen target compiles for the chip {soc!r}. {_chip_remedy(soc, chips)}")
     return [kind(options) for kind in classes]
 
 
-def _targets_with_chips() -> str:
-    return " or ".join(f"-t {name}" for name in BUILT_IN_TARGETS if find_target(name).socs)
+def _chip_remedy(soc: str, chosen_chips: Sequence[str]) -> str:
+    chips = {f"-t {name}": find_target(name).socs for name in BUILT_IN_TARGETS}
+    if owners := [flag for flag, socs in chips.items() if soc in socs]:
+        return f"That --soc goes with {' or '.join(owners)}."
+    if chosen_chips:
+        return f"Choose from {', '.join(chosen_chips)}."
+    return f"--soc goes with {' or '.join(flag for flag, socs in chips.items() if socs)}."
 
 
 def check_support(programs: Sequence[tuple[Target, Program]]) -> None:

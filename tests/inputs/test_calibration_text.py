@@ -235,6 +235,7 @@ def low_limit(monkeypatch):
 )
 def test_a_huge_file_is_sampled_evenly_in_little_memory(write, low_limit, name, entry, encoding):
     path = write(name, "".join(entry.replace("N", str(number)) for number in range(100_000, 300_000)), encoding)
+    first = load(path, tokens=1600)  # so that what it imports is not measured
     tracemalloc.start()
     try:
         sequences = load(path, tokens=1600)
@@ -245,7 +246,7 @@ def test_a_huge_file_is_sampled_evenly_in_little_memory(write, low_limit, name, 
     assert len(set(sequences)) == len(sequences) >= 16
     assert all(re.search(r"#\d{6} é你🙂", text) and "\r" not in text and "\ufeff" not in text for text in sequences)
     assert_spread([number - 100_000 for number in numbers(sequences)], 200_000, 4)
-    assert load(path, tokens=1600) == sequences
+    assert first == sequences
 
 
 @pytest.mark.parametrize(

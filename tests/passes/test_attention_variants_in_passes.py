@@ -137,10 +137,10 @@ class PlainTarget:
 @pytest.mark.parametrize(("name", "reason"), [("sinks", "sinks"), ("mpt", "ALiBi"), ("longrope", "LongRoPE.*most 16c")])
 def test_a_target_without_the_feature_refuses_by_name(program_of, name, reason):
     with pytest.raises(UnsupportedError, match=reason):
-        check_support(program_of(name), [PlainTarget()])
+        check_support([(PlainTarget(), program_of(name))])
 
 
 def test_a_cache_within_the_switch_needs_no_feature(program_of):
     program = program_of("longrope").rewrite(crop_positions(LONGROPE_SWITCH))
-    check_support(program, [PlainTarget()])
+    check_support([(PlainTarget(), program)])
     assert position_switch(program) == 0

@@ -46,7 +46,11 @@ def routed():
     return Graph(Node("linear", (joined,), weights={"weight": weight(WIDTH, joined.size)}), outputs)
 
 
-@pytest.mark.parametrize("setup", SETUPS, ids=str)
+# A vendor's runner passes only the hidden state between stages, or has no stages.
+OWN_RUNNER = [setup for setup in SETUPS if setup.target in ("onnx", "openvino", "executorch", "qnn")]
+
+
+@pytest.mark.parametrize("setup", OWN_RUNNER, ids=str)
 def test_static_graphs_pass_them_between_stages(setup, tmp_path):
     target = open_target(setup)
     graph, engine = lower(tmp_path, target, routed(), [PassOn()])

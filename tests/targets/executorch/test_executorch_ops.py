@@ -93,8 +93,9 @@ def run_stage(folder, stage, form, x, tied=()):
     write_stage(stage, interface_of(stage), form, tied, None, folder)
     file = f"{stage.name}.pte"
     graphs = [GraphFile(s.tokens, s.cache, file, graph_name(stage, s.tokens, s.cache)) for s in stage.shapes]
-    ports = {"data": TIED_FILE} if tied else {}
     entry = stage_entry(stage, graphs, interface_of(stage))
+    ports = {side: [port.name for port in getattr(entry.interface, side)] for side in ("inputs", "outputs")}
+    ports |= {"data": TIED_FILE} if tied else {}
     target = TargetEntry("executorch", "", "returned", [entry], settings={"files": {file: ports}, "backends": []})
     runner = StageRunner(ExecuTorchEngine(folder, None, target, None), entry)
     return np.concatenate([runner.run(window.take(x.numpy()), window)[: window.count] for window in WINDOWS])

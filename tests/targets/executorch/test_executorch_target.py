@@ -79,7 +79,7 @@ def test_weights_are_stored_once_for_all_shapes_and_for_a_tied_head_in_slices(tm
     bundle = export(model, tmp_path / "out", precision, shapes="8t32c,4t32c,1t32c")
     stages = bundle.manifest.targets["executorch"].stages
     assert [stage.role for stage in stages] == ["embedding", "chunk", "head", "head"]
-    written = sum(file.stat().st_size for file in (bundle.path / "executorch").iterdir())
+    written = sum(file.stat().st_size for file in bundle.path.glob("executorch/*.pt[ed]"))
     assert 1 < written / (stages[0].weight_bytes + stages[1].weight_bytes) < 1.12
 
 
@@ -87,7 +87,7 @@ def test_weights_are_stored_once_for_all_shapes_and_for_a_tied_head_in_slices(tm
 def test_a_table_that_the_head_cannot_share_has_no_data_file(tmp_path, options):
     model = tiny_model(tmp_path / "model", num_hidden_layers=1, **options)
     out = export(model, tmp_path / "out", "A8W8", overrides={"embed_tokens": "int4"}).path
-    assert sorted(file.name for file in (out / "executorch").iterdir()) == ["chunk0.pte", "embedding.pte", "head0.pte"]
+    assert sorted(file.name for file in out.glob("executorch/*.pt[ed]")) == ["chunk0.pte", "embedding.pte", "head0.pte"]
 
 
 @pytest.mark.parametrize(("precision", "group_size"), [("A8W4", 16), ("A8W8", 32), ("A16W4", 32)])
