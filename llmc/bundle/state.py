@@ -28,6 +28,7 @@ class State:
     spare: int = 0  # extra slots for a step's padding, if graphs write the state in place
     scale: float = 1.0  # a stored integer stands for (integer - zero_point) * scale
     zero_point: int = 0
+    transposed: bool = False  # a KV cache that graphs take and return as [1, heads, size, slots]
 
     def slots(self, cache: int) -> int:
         """Returns the state's number of slots in a graph whose KV cache holds `cache` tokens."""
@@ -37,7 +38,7 @@ class State:
         if self.kind == "recurrent":
             return (1, *self.shape)
         heads, size = self.shape
-        return 1, heads, self.slots(cache), size
+        return (1, heads, size, self.slots(cache)) if self.transposed else (1, heads, self.slots(cache), size)
 
     def nbytes(self, cache: int) -> int | None:
         """Returns the state's size at this KV cache size, or None if the bundle does not record it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -132,8 +133,9 @@ class StageRunner:
             raise
         except Exception as error:
             raise engine_failure(f"load {file.file} on the {self.device}", error) from error
+        zeros = partial(self.engine.state_zeros, device=self.device)
         for state in self.stage.interface.states:
-            self._buffers.setdefault(state.name, make_buffer(state, context, self._in_place))
+            self._buffers.setdefault(state.name, make_buffer(state, context, self._in_place, zeros))
         graph = BoundGraph(file, loaded, self.stage.interface, self._buffers, context)
         self.load_seconds += time.perf_counter() - began
         return graph

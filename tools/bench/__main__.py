@@ -49,6 +49,7 @@ SECTIONS = {
     "intel-npu": intel.intel_npu,
     "intel-npu-8B": intel.intel_npu_at_8b,
     "qualcomm": qualcomm.accuracy,
+    "qualcomm-compiler": qualcomm.compiler_figures,
     "executorch": devices.executorch_accuracy,
     "executorch-export": devices.executorch_export,
     "executorch-llm": executorch_llm.beside_export_llm,

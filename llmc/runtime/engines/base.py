@@ -11,7 +11,7 @@ import numpy as np
 
 from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
 from llmc.bundle.ports import Interface
-from llmc.runtime.arrays import Port
+from llmc.runtime.arrays import Port, aligned_zeros
 from llmc.runtime.state.base import Resumable
 
 __all__ = ["Engine", "FlexibleModel", "LoadedGraph", "Port"]
@@ -67,6 +67,10 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, graph: GraphFile, device: str) -> LoadedGraph: ...
+
+    def state_zeros(self, port: Port, device: str) -> np.ndarray:
+        """Returns the memory for a static graph's state. Override it where a device reads its own kind faster."""
+        return aligned_zeros(port)
 
     def interface_of(self, graph: GraphFile) -> Interface:
         """Returns the declared ports and states of the stage that a graph belongs to."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,13 +12,16 @@ from llmc.bundle.state import State
 from llmc.runtime.arrays import Port, aligned_zeros
 from llmc.runtime.state.base import Resumable, check_snapshot
 
+Allocator = Callable[[Port], np.ndarray]
+
 
 class Buffer(Resumable):
     """One declared state's memory."""
 
-    def __init__(self, declared: State, context: int) -> None:
+    def __init__(self, declared: State, context: int, zeros: Allocator = aligned_zeros) -> None:
         self.declared = declared
         self._context = context
+        self._zeros = zeros
 
     @abstractmethod
     def array(self, port: Port) -> np.ndarray:
@@ -39,36 +42,37 @@ class AppendBuffer(Buffer):
     The arrays of all cache sizes share one allocation, whose pages are touched only as the text grows.
     """
 
-    def __init__(self, declared: State, context: int) -> None:
-        super().__init__(declared, context)
+    def __init__(self, declared: State, context: int, zeros: Allocator = aligned_zeros) -> None:
+        super().__init__(declared, context, zeros)
         self._memory = np.empty(0)
         self._arrays: dict[tuple[int, ...], np.ndarray] = {}
-        self._live = np.empty((1, 0, 0, 0))  # the array that holds the current keys or values
+        self._bound = np.empty((1, 0, 0, 0))  # the array that holds the current keys or values
+        self._live = self._bound  # a view of it as [1, heads, slots, size]
         self._first = self._end = 0  # it holds these positions, and every other slot is zero
 
     def array(self, port: Port) -> np.ndarray:
         if not self._arrays:
-            _, heads, slots, size = port.shape
+            _, heads, slots, size = self._swapped(port.shape)
             most = max(slots, self.declared.slots(self._context))
-            self._memory = aligned_zeros(Port((heads * most * size,), port.dtype))
+            self._memory = self._zeros(Port((heads * most * size,), port.dtype))
         if port.shape not in self._arrays:
             self._arrays[port.shape] = self._memory[: math.prod(port.shape)].reshape(port.shape)
         if not self._live.size:
-            self._live = self._arrays[port.shape]
+            self._bind(self._arrays[port.shape])
         return self._arrays[port.shape]
 
     def prepare(self, array: np.ndarray, start: int, end: int) -> None:
-        if array is not self._live:
+        if array is not self._bound:
             held = min(start, self._end)
             rows = self.snapshot(held)
             self._clear_from(0)
-            self._live = array
+            self._bind(array)
             self._hold(held, rows)
         self._clear_from(start)
         self._make_room(start, end)
 
     def store(self, output: np.ndarray, start: int, end: int) -> None:
-        self._write(output, start, end)
+        self._write(self._by_slot(output), start, end)
 
     def can_resume(self, position: int) -> bool:
         oldest_needed = max(position - self.declared.window + 1, 0) if self.declared.window else 0
@@ -89,7 +93,8 @@ class AppendBuffer(Buffer):
         check_snapshot(snapshot, self._live.dtype, (1, heads, length, size))
         self._clear_from(0)
         if length > self._live.shape[2]:
-            self._live = self.array(Port((1, heads, self.declared.slots(self._context), size), snapshot.dtype))
+            shape = self._swapped((1, heads, self.declared.slots(self._context), size))
+            self._bind(self.array(Port(shape, snapshot.dtype)))
         self._hold(position, snapshot)
 
     def slot(self, position: int) -> int:
@@ -112,6 +117,16 @@ class AppendBuffer(Buffer):
             mask[:] = (distances >= 0) & (distances < window)
         else:
             mask[:, :start], mask[:, start:-tokens], mask[:, -tokens:] = 1, 0, np.tri(tokens, dtype=bool)
+
+    def _swapped(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Converts between a port's shape and [1, heads, slots, size], in either direction."""
+        return (*shape[:2], shape[3], shape[2]) if self.declared.transposed else shape
+
+    def _by_slot(self, array: np.ndarray) -> np.ndarray:
+        return array.swapaxes(2, 3) if self.declared.transposed else array
+
+    def _bind(self, array: np.ndarray) -> None:
+        self._bound, self._live = array, self._by_slot(array)
 
     def _positions(self, start: int) -> np.ndarray:
         """Returns each slot's position before a step from `start`. Empty slots fall outside [0, start)."""
@@ -150,7 +165,7 @@ class RingBuffer(AppendBuffer):
 
     def store(self, output: np.ndarray, start: int, end: int) -> None:
         self._first, self._end = max(self._first, end - self._live.shape[2]), end
-        self._write(output, start, end)
+        self._write(self._by_slot(output), start, end)
 
     def slot(self, position: int) -> int:
         return position % self._live.shape[2]
@@ -197,14 +212,14 @@ class RecurrentBuffer(Buffer):
 
     keeps_history = False
 
-    def __init__(self, declared: State, context: int) -> None:
-        super().__init__(declared, context)
+    def __init__(self, declared: State, context: int, zeros: Allocator = aligned_zeros) -> None:
+        super().__init__(declared, context, zeros)
         self._array = np.empty(0)
         self._position = 0
 
     def array(self, port: Port) -> np.ndarray:
         if not self._array.size:
-            self._array = aligned_zeros(port)
+            self._array = self._zeros(port)
         return self._array
 
     def prepare(self, array: np.ndarray, start: int, end: int) -> None:
@@ -227,11 +242,11 @@ class RecurrentBuffer(Buffer):
         self.store(snapshot, 0, position)
 
 
-def make_buffer(declared: State, context: int, in_place: bool) -> Buffer:
+def make_buffer(declared: State, context: int, in_place: bool, zeros: Allocator = aligned_zeros) -> Buffer:
     """Returns a new buffer for this kind of state. `in_place` means that graphs write the state themselves."""
     kinds: dict[str, type[Buffer]] = {
         "append": AppendBuffer,
         "ring": ShiftingBuffer if in_place else RingBuffer,
         "recurrent": RecurrentBuffer,
     }
-    return kinds[declared.kind](declared, context)
+    return kinds[declared.kind](declared, context, zeros)

@@ -1,4 +1,4 @@
-"""Writes integer ops the way ONNX says them: dequantize each input, apply the float op, quantize the result.
+"""Writes integer ops in ONNX's QDQ form: dequantize each input, apply the float op, quantize the result.
 
 Qualcomm's compiler turns each such group back into one integer op.
 """
@@ -28,7 +28,7 @@ class Value:
 
 
 class IntegerBuilder:
-    """With `on_host`, results stay floats: that graph never reaches the NPU."""
+    """Builds one QDQ graph. With `on_host`, the graph is for the CPU, and its results stay floats."""
 
     def __init__(self, name: str, files: WeightFiles, on_host: bool) -> None:
         self.onnx = OnnxBuilder(name)
@@ -51,20 +51,21 @@ class IntegerBuilder:
             else self.onnx.op("DequantizeLinear", x.name, *self._parameters(x.grid))
         )
 
-    def op(self, op: str, grid: Affine, *inputs: Value | str, **attrs: Any) -> Value:
-        """An input that is a plain name is passed as it is."""
+    def op(self, op: str, grid: Affine, *inputs: Value | str, output: str = "", **attrs: Any) -> Value:
+        """Returns the op's result on `grid`, named `output` if given. An input that is a name is passed as it is."""
         names = [item if isinstance(item, str) else self.floats(item) for item in inputs]
-        return self.quantize(self.onnx.op(op, *names, **attrs), grid)
-
-    def convert(self, x: Value, grid: Affine, output: str = "") -> Value:
-        """Onto another grid, saturating. `output` names the result."""
+        result = self.onnx.op(op, *names, **attrs)
         if not output:
-            return self.quantize(self.floats(x), grid)
-        self.onnx.node("QuantizeLinear", [self.floats(x), *self._parameters(grid)], [output])
+            return self.quantize(result, grid)
+        self.onnx.node("QuantizeLinear", [result, *self._parameters(grid)], [output])
         return Value(output, grid)
 
+    def convert(self, x: Value, grid: Affine) -> Value:
+        """Returns `x` requantized to another grid, saturating."""
+        return self.quantize(self.floats(x), grid)
+
     def finish(self, x: Value, name: str, shape: Sequence[int]) -> None:
-        """Makes `x` an output, of floats or of indices."""
+        """Makes `x` a graph output, as float32 or as int32 indices."""
         indices = x.grid == INDICES
         x, output = self.reshape(x, *shape), self.onnx.output(name, np.int32 if indices else np.float32, shape)
         if x.is_float or indices:
@@ -76,7 +77,7 @@ class IntegerBuilder:
         return Value(self.onnx.stored(self.files.regions(weight)[0]), weight_grid(origin(weight)[0]))
 
     def filled(self, value: float, size: int = 1) -> Value:
-        """Equal integers on different grids must not share a tensor: the compiler gives each tensor one grid."""
+        """Returns a constant vector. Each value has a tensor of its own, as the compiler gives a tensor one grid."""
         if (value, size) not in self._filled:
             name, grid = self.onnx.fresh_name(), constant_grid(value, value)
             self.onnx.graph.initializer.append(numpy_helper.from_array(grid.integers(np.full(size, value)), name))
@@ -94,6 +95,20 @@ class IntegerBuilder:
 
     def slice(self, x: Value, axis: int, start: int, stop: int) -> Value:
         return self.op("Slice", x.grid, x, *(self.onnx.constant([item]) for item in (start, stop, axis)))
+
+    def split(self, x: Value, axis: int, count: int) -> list[Value]:
+        """Returns `count` equal parts."""
+        if count == 1:
+            return [x]
+        names = [self.onnx.fresh_name() for _ in range(count)]
+        self.onnx.node("Split", [self.floats(x)], names, axis=axis, num_outputs=count)
+        return [self.quantize(name, x.grid) for name in names]
+
+    def concat(self, parts: Sequence[Value], axis: int, output: str = "") -> Value:
+        """Returns values that are on one grid, joined. `output` names the result."""
+        if len(parts) == 1 and not output:
+            return parts[0]
+        return self.op("Concat", parts[0].grid, *parts, axis=axis, output=output)
 
     def _parameters(self, grid: Affine) -> tuple[str, str]:
         return self.onnx.constant(grid.scale, np.float32), self.onnx.constant(grid.zero, grid.dtype)

@@ -8,21 +8,23 @@ from tempfile import TemporaryDirectory
 
 import onnx
 
-from llmc.runtime.engines.qnn_support import open_on_npu
+from llmc.runtime.engines.qnn_support import FINALIZATION_MODE, open_on_npu
 
 
-def compile_binary(graphs: Mapping[str, str], binary: str, chip: str, folder: Path) -> None:
+def compile_binary(graphs: Mapping[str, str], binary: str, chip: str, folder: Path, finalization: str = "3") -> None:
     """Compiles the portable graphs that `graphs` has as keys into one `binary`, which holds their weights once.
 
     Each value names the small ONNX model to write for that graph, which points into the binary.
     """
+    # The second option records each binary's spill-fill size, which lets the binaries in one model share that buffer.
+    tuning = {FINALIZATION_MODE: finalization, "enable_htp_spill_fill_buffer": "1"}
     with TemporaryDirectory(dir=folder) as name:
         scratch, sessions = Path(name), []
         for number, (source, stub) in enumerate(graphs.items(), 1):
             entries = {"context_enable": "1", "context_embed_mode": "0", "context_file_path": str(scratch / stub)}
             if len(graphs) > 1:
                 entries |= {"share_ep_contexts": "1", "stop_share_ep_contexts": str(int(number == len(graphs)))}
-            sessions.append(open_on_npu(folder / source, chip, threads=1, entries=entries))
+            sessions.append(open_on_npu(folder / source, chip, 1, entries, tuning))
         sessions.clear()
         (written,) = scratch.glob("*.bin")
         written.replace(folder / binary)

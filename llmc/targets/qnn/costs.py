@@ -11,13 +11,16 @@ from llmc.units import KIB, MIB
 
 
 def _scores(stage: Stage, shape: Shape) -> int:
-    """How many attention scores one step computes. The compiler's work grows with them, as it tiles each product."""
+    """Returns the number of attention scores in one step. The compiler tiles them, so its work grows with them."""
     return sum(node.shape[0] for node in stage.graph.find("attention")) * shape.tokens * (shape.cache + shape.tokens)
 
 
-def graph_bytes(stage: Stage) -> int:
+def graph_bytes(stage: Stage, shape: Shape) -> int:
+    layers = stage.graph.find("attention")
+    kv_heads = sum(node.inputs[1].shape[0] for node in layers)
+    products = kv_heads if shape.tokens == 1 else sum(node.shape[0] for node in layers)
     zero_points = {node.weight.rows for node in stage.graph.find("linear")}
-    return 1200 + 312 * len(stage.graph.nodes) + sum(zero_points)
+    return 1200 + 312 * len(stage.graph.nodes) + sum(zero_points) + 610 * products + 600 * kv_heads
 
 
 def binary_bytes(stage: Stage, shapes: Sequence[Shape]) -> int:
@@ -38,14 +41,14 @@ def compiler_seconds(stage: Stage, shapes: Sequence[Shape]) -> float:
 
 
 def emulator_memory(stage: Stage) -> int:
-    """The emulator compiles a graph as it loads it. The CPU takes less."""
+    """Returns the bytes that the emulator takes to compile and run one graph, which is more than the CPU takes."""
     if stage.role == "embedding":
         return 16 * MIB + embedding_memory(stage, 10)
     return int(150 * MIB + 4.6 * stage.weight_bytes + 6 * max(_scores(stage, shape) for shape in stage.shapes))
 
 
 def emulator_seconds(stage: Stage, tokens: int) -> float:
-    """To load every shape and check it: `tokens` in two or more steps of the widest, and a few in each other."""
+    """Returns the time to load every shape, and to run `tokens` through the widest and a few through each other."""
     widest, seconds = max(shape.tokens for shape in stage.shapes), compiler_seconds(stage, stage.shapes)
     for shape in stage.shapes:
         steps = max(2, -(-tokens // widest)) if shape.tokens == widest else -(-4 // shape.tokens)

@@ -17,7 +17,8 @@ from llmc.targets.weight_files import WeightFiles
 
 
 def static_graph(stage: Stage, shape: Shape, interface: Interface, files: WeightFiles) -> OnnxBuilder:
-    lowering = Lowering(IntegerBuilder(stage.name, files, on_host=stage.role == "embedding"), shape, interface)
+    builder = IntegerBuilder(stage.name, files, on_host=stage.role == "embedding")
+    lowering = Lowering(builder, shape, interface)
     values: dict[Node, Value] = {}
     for node in stage.graph:
         rule = _input if node.op == "input" else RULES[node.op]

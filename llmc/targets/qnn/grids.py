@@ -50,7 +50,7 @@ class Affine:
         return np.clip(np.rint(values / self.scale) + self.zero, 0, np.iinfo(self.dtype).max).astype(self.dtype)
 
 
-# The NPU fixes these: for sigmoid and softmax, and for tanh.
+# The NPU requires these output grids: the first for sigmoid and softmax, the second for tanh.
 PROBABILITY, SIGNED_UNIT = Affine(2.0**-16, 0), Affine(2.0**-15, 2**15)
 # Token ids and indices are plain integers, which are never quantized.
 INDICES = Affine(1.0, 0, np.int32)
@@ -64,13 +64,13 @@ def activation_grid(node: Node) -> Affine:
 
 
 def cache_grid(node: Node) -> tuple[float, int]:
-    """The scale and zero point of keys or values. The NPU takes the second operand of a product in 8 bits."""
+    """Returns the uint8 scale and zero point of keys or values. The NPU reads a MatMul's second input in 8 bits."""
     assert node.range
     return CACHE_HEADROOM * (max(-node.range.low, node.range.high) or 1.0) / 127, 128
 
 
 def constant_grid(low: float, high: float) -> Affine:
-    """Its scale is a power of two, so that 1, and factors that are powers of two, stay exact."""
+    """Returns a grid for a constant. Its scale is a power of two, so that constants such as 1 and 0.5 stay exact."""
     low, high = min(low, 0.0), max(high, 0.0)
     scale = 2.0 ** math.ceil(math.log2((high - low or 1.0) / (_TOP - 1)))
     return Affine(scale, math.ceil(-low / scale))

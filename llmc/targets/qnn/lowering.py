@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Lowering:
     builder: IntegerBuilder
     shape: Shape
     interface: Interface
+    new_states: dict[str, list[Value]] = field(default_factory=dict)  # each head's part of a state output, by port
 
     def shaped(self, x: Value, shape: tuple[int, ...]) -> Value:
         return self.builder.reshape(x, 1, self.shape.tokens, *shape)
@@ -30,7 +31,7 @@ class Lowering:
         return self.shaped(self.builder.op("Gather", rows.grid, rows, positions), shape)
 
     def with_bias(self, node: Node, compute: Callable[[Affine], Value]) -> Value:
-        """`compute` gives the node's value without its bias, on the grid that it is given."""
+        """Returns the node's value with its bias added. `compute(grid)` returns it without the bias, on that grid."""
         grid = activation_grid(node)
         if "bias" not in node.weights:
             return compute(grid)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto, helper
 
@@ -32,12 +34,13 @@ def linear(lowering: Lowering, node: Node, x: Value) -> Value:
 
 
 def _grouped_product(builder: IntegerBuilder, grid: Affine, x: Value, weight: QuantizedWeight) -> Value:
-    """Only this op reaches the NPU's integer kernel for groups. Gemm and MatMul would compute in float16."""
+    """Returns the product as MatMulNBits, the only op with an integer kernel for groups. MatMul would use float16."""
     integers, scales = builder.files.regions(weight)
     groups = scales.shape[1]
     blocks = builder.onnx.stored(integers, (weight.rows, groups, integers.shape[1] // groups))
-    sizes = {"K": weight.shape[1], "N": weight.rows, "bits": weight.bits, "block_size": weight.grid.group_size}
-    return builder.op("MatMulNBits", grid, x, blocks, builder.onnx.stored(scales), domain=MICROSOFT, **sizes)
+    inputs = x, blocks, builder.onnx.stored(scales)
+    sizes: dict[str, Any] = {"K": weight.shape[1], "N": weight.rows, "block_size": weight.grid.group_size}
+    return builder.op("MatMulNBits", grid, *inputs, domain=MICROSOFT, bits=weight.bits, **sizes)
 
 
 def _per_channel(builder: IntegerBuilder, weight: QuantizedWeight) -> str:
@@ -51,7 +54,7 @@ def _per_channel(builder: IntegerBuilder, weight: QuantizedWeight) -> str:
 
 
 def embedding(lowering: Lowering, node: Node, ids: Value) -> Value:
-    """On the host. It decodes only the rows that it gathers, so the table stays a mapped file."""
+    """Returns the tokens' rows, on the CPU. Only those rows are dequantized, so the table stays a mapped file."""
     onnx, weight = lowering.builder.onnx, node.weight
     assert isinstance(weight, QuantizedWeight)
     integers, scales = lowering.builder.files.regions(weight)

@@ -61,7 +61,7 @@ def _to_float(lowering: Lowering, node: Node, x: Value) -> Value:
 
 
 def _to_int(lowering: Lowering, node: Node, x: Value) -> Value:
-    """A cast truncates, so the value is first rounded, onto a grid of whole numbers."""
+    """Returns `x` rounded to int32. Cast would truncate, so it is first requantized with a scale of 1."""
     builder = lowering.builder
     whole = builder.convert(x, Affine(1.0, min(max(0, round(-x.grid.low)), 2**15)))
     return Value(builder.onnx.cast(builder.floats(whole), np.int32), INDICES)

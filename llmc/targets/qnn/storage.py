@@ -20,12 +20,12 @@ from llmc.targets.weight_files import Encoding, WeightFiles
 
 
 def is_packed(weight: QuantizedWeight) -> bool:
-    """ONNX packs across the ends of rows, so 4-bit rows of an odd width take a byte a value."""
+    """Returns whether a byte holds two values. Not at an odd width, where ONNX would pack across the ends of rows."""
     return weight.bits == 4 and weight.shape[1] % 2 == 0
 
 
 def byte_values(weight: QuantizedWeight) -> np.ndarray:
-    """[256, 1 or 2]: the integers that each byte stands for."""
+    """Returns [256, 1 or 2]: the integers that each byte stands for."""
     byte = np.arange(256)
     if not is_packed(weight):
         return ((byte ^ 128) - 128)[:, None]
@@ -34,8 +34,10 @@ def byte_values(weight: QuantizedWeight) -> np.ndarray:
 
 
 def lay_out(program: Program) -> WeightFiles:
-    """A matrix goes with the first stage that reads it. The rest is small, and kept apart so that no stage's
-    compilation needs another's matrices."""
+    """Returns the weight files: each weight is in that of the first stage that reads it.
+
+    Small weights that several stages read get a file of their own, so that compiling a stage needs no other's matrices.
+    """
     homes: dict[Weight, str] = {}
     for stage in program.stages:
         for weight in dict.fromkeys(origin(item)[0] for item in stage.graph.weights):

@@ -27,7 +27,7 @@ from llmc.targets.qnn import costs
 from llmc.targets.qnn.compiler import compile_binary
 from llmc.targets.qnn.graph import static_graph
 from llmc.targets.qnn.grids import cache_grid
-from llmc.targets.qnn.options import OPTIONS, SHARE_WEIGHTS
+from llmc.targets.qnn.options import HTP_FINALIZATION, HTP_PERFORMANCE, OPTIONS, SHARE_WEIGHTS
 from llmc.targets.qnn.rules import RULES
 from llmc.targets.qnn.storage import lay_out
 from llmc.targets.weight_files import WeightFiles
@@ -60,6 +60,7 @@ class QnnTarget(Target):
                 'Run `pip install ".[qnn]"` in llmc\'s source folder.'
             ) from None
         self.share_weights = SHARE_WEIGHTS.of(options)
+        self.finalization = HTP_FINALIZATION.of(options)
         if not self.chosen_socs:
             log.info(
                 "No Qualcomm chip is named, so the device compiles the qnn graphs each time it loads them. "
@@ -89,7 +90,9 @@ class QnnTarget(Target):
         return None
 
     def state_layout(self) -> StateLayout:
-        return StateLayout("uint8", rings=True, shared=True, grid=cache_grid, hidden_output="hidden_out")
+        return StateLayout(
+            "uint8", rings=True, shared=True, grid=cache_grid, transposed_keys=True, hidden_output="hidden_out"
+        )
 
     def passes(self) -> list[Pass]:
         positions = max(shape.cache for shape in self.options.shapes)
@@ -105,12 +108,16 @@ class QnnTarget(Target):
             names = {shape: graph_name(stage, shape.tokens, shape.cache) for shape in stage.shapes}
             portable = {shape: f"{name}.onnx" for shape, name in names.items()}
             write = partial(_write_graphs, stage, interfaces[stage.name], portable, files)
-            size = costs.graph_bytes(stage) * len(names)
+            size = sum(costs.graph_bytes(stage, shape) for shape in names)
             jobs.append(Job(f"{stage.name} graphs", write, tuple(portable.values()), size=size, work=0.2))
 
             chips = () if stage.role == "embedding" else self.chosen_socs
             binaries = {stage.name: names} if self.share_weights else {n: {s: n} for s, n in names.items()}
-            jobs += [_compile_job(stage, files, *binary, chip) for chip in chips for binary in binaries.items()]
+            jobs += [
+                _compile_job(stage, files, *binary, chip, self.finalization)
+                for chip in chips
+                for binary in binaries.items()
+            ]
             if chips and self.share_weights and len(names) > 1:
                 shared.append(stage.name)
             listed = []
@@ -122,7 +129,12 @@ class QnnTarget(Target):
             f"int{self.options.precision.weight_bits} weights; calibrated 16-bit integer activations; "
             "8-bit keys and values; the embedding is looked up on the CPU"
         )
-        settings = {"shared_stages": shared, "compiler": self.compiler_version}
+        settings = {
+            "shared_stages": shared,
+            "compiler": self.compiler_version,
+            "performance": HTP_PERFORMANCE.of(self.options),
+            "finalization": self.finalization,
+        }
         return Build(TargetEntry("qnn", computes, "returned", stages, settings=settings), jobs)
 
     def checking(self) -> Checking:
@@ -172,7 +184,7 @@ class QnnTarget(Target):
 
 
 def _too_slow_to_emulate(program: Program) -> tuple[str, ...]:
-    """The emulator takes minutes a token for a 3B model, so it gets the stages that fit a fixed time, in order."""
+    """Returns the stages that do not fit the emulator's time limit. It takes minutes a token for a 3B model."""
     left, skipped = float(_EMULATOR_SECONDS), []
     for stage in program.stages[1:]:
         if (seconds := costs.emulator_seconds(stage, _CHECKED_TOKENS)) <= left:
@@ -189,13 +201,15 @@ def _write_graphs(
         static_graph(stage, shape, interface, files).save(folder / name)
 
 
-def _compile_job(stage: Stage, files: WeightFiles, stem: str, names: Mapping[Shape, str], chip: str) -> Job:
+def _compile_job(
+    stage: Stage, files: WeightFiles, stem: str, names: Mapping[Shape, str], chip: str, finalization: str
+) -> Job:
     graphs = {f"{name}.onnx": f"{name}.{chip}.onnx" for name in names.values()}
     binary = f"{stem}.{chip}.bin"
     weights = dict.fromkeys(files.regions(weight)[0].file for weight in stage.graph.weights)
     return Job(
         f"{stem} for {chip}",
-        partial(compile_binary, graphs, binary, chip),
+        partial(compile_binary, graphs, binary, chip, finalization=finalization),
         makes=(binary, *graphs.values()),
         needs=(*graphs, *weights),
         isolated=True,

@@ -13,6 +13,8 @@ CONTEXT, WINDOW, STEP = 60, 5, 7
 KINDS = {
     "append": (State("s", "append", 0, [2, 1], "float32", WINDOW), False),
     "ring": (State("s", "ring", 0, [2, 1], "float32", WINDOW, capacity=6), False),
+    "transposed": (State("s", "append", 0, [2, 1], "float32", WINDOW, transposed=True), False),
+    "transposed ring": (State("s", "ring", 0, [2, 1], "float32", WINDOW, capacity=6, transposed=True), False),
     "shifting": (State("s", "ring", 0, [2, 1], "float32", WINDOW, capacity=6 + STEP, spare=STEP), True),
 }
 steps = st.tuples(st.sampled_from([0, 0, 0, 1, 2, 9]), st.integers(1, STEP), st.sampled_from([4, 10, CONTEXT]))
@@ -42,10 +44,12 @@ def test_a_step_sees_exactly_its_window_whatever_came_before(kind, steps):
             array[:, :, slot : slot + count] = rows(new)
             seen = [array[0, 1, max(slot + row - WINDOW + 1, 0) : slot + row + 1, 0] for row in range(count)]
         else:
+            order = (0, 1, 3, 2) if state.transposed else (0, 1, 2, 3)
+            array = array.transpose(order)
             mask = np.empty((count, array.shape[2] + count), np.uint8)
             buffer.fill_mask(mask, start)
             seen = [np.sort(np.concatenate([array[0, 1, :, 0], new])[row == 1]) for row in mask]
-            buffer.store(rows(new), start, end)
+            buffer.store(rows(new).transpose(order), start, end)
         assert [row.tolist() for row in seen] == [
             text[max(last - WINDOW + 1, 0) : last + 1] for last in range(start, end)
         ]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -15,9 +16,9 @@ import pytest
 import llmc
 from llmc.compiler.pipeline import Pass
 from llmc.errors import InputError, UnsupportedError
-from llmc.runtime.engines import qnn as engine
+from llmc.runtime.engines import qnn as engine, qnn_support
 from llmc.runtime.engines.ort_support import ports
-from llmc.runtime.engines.qnn_support import CHIPS, open_on_npu
+from llmc.runtime.engines.qnn_support import CHIPS, FINALIZATION_MODE, open_on_npu
 from llmc.targets.qnn import compiler, target
 from tests.support.families import FAMILIES, family_model
 from tests.support.models import BOS_ID, reference_logits, tiny_model
@@ -100,9 +101,88 @@ def test_graphs_that_share_weights_compute_what_they_do_alone(shared, tmp_path, 
         feed["hidden"] = random.normal(0, 0.1, feed["hidden"].shape).astype(np.float32)
         feed |= {name: random.integers(64, 192, feed[name].shape, np.uint8) for name in ("past_key_0", "past_value_0")}
         for together, alone in zip(
-            session.run(None, feed), open_on_npu(path, "sm8650", 1, {}).run(None, feed), strict=True
+            session.run(None, feed),
+            open_on_npu(path, "sm8650", 1, {}, {FINALIZATION_MODE: "3"}).run(None, feed),
+            strict=True,
         ):
             np.testing.assert_array_equal(together, alone)
+
+
+def test_no_step_transposes_the_cache_and_each_product_is_of_one_head(shared):
+    [stage] = shared.manifest.targets["qnn"].stages[1:2]
+    for graph in stage.graphs:
+        model = onnx.shape_inference.infer_shapes(onnx.load(shared.path / graph.file))
+        shapes = {
+            item.name: [axis.dim_value for axis in item.type.tensor_type.shape.dim] for item in model.graph.value_info
+        }
+        results = {
+            op: [shapes[node.output[0]] for node in model.graph.node if node.op_type == op]
+            for op in ("Transpose", "Softmax")
+        }
+        assert results["Transpose"] and all(
+            shape[:2] + shape[3:] == [1, 1, graph.tokens] for shape in results["Transpose"]
+        )
+        assert results["Softmax"] == ([[1, 1, 8, 40]] * 4 if graph.tokens == 8 else [[1, 1, 2, 33]] * 2)
+
+
+def test_a_saved_session_keeps_transposed_keys(shared, tmp_path):
+    first, second = (llmc.load(shared.path, device="cpu") for _ in range(2))
+    list(first.generate(IDS[:16], max_new_tokens=1))
+    first.save(tmp_path / "saved")
+    second.restore(tmp_path / "saved")
+    replies = [session.generate(IDS[:19], max_new_tokens=6, temperature=0) for session in (first, second)]
+    assert [piece.id for piece in replies[0]] == [piece.id for piece in replies[1]]
+    for session, name in ((first, "first"), (second, "second")):
+        session.save(tmp_path / name)
+    with np.load(tmp_path / "first") as kept, np.load(tmp_path / "second") as restored:
+        [keys] = [name for name in kept if name.endswith("key_1")]
+        assert kept[keys].shape[2] > 19 and np.array_equal(kept[keys], restored[keys])
+
+
+def test_the_provider_takes_the_modes(shared, monkeypatch, capfd):
+    """It ignores names that it does not know, so its own log is the proof."""
+    quiet = qnn_support.session_options
+
+    def verbose(threads):
+        options = quiet(threads)
+        options.log_severity_level = 0
+        return options
+
+    monkeypatch.setattr(qnn_support, "session_options", verbose)
+    monkeypatch.setenv("LLMC_QNN_PERFORMANCE", "power_saver")
+    logits(shared, IDS[:1])
+    log = capfd.readouterr().err
+    assert "Htp performance mode: power_saver" in log and "htp_graph_finalization_optimization_mode: 3" in log
+    monkeypatch.setenv("LLMC_QNN_PERFORMANCE", "turbo")
+    with pytest.raises(InputError, match="LLMC_QNN_PERFORMANCE is 'turbo'"):
+        logits(shared)
+
+
+RPCMEM = """
+#include <stdlib.h>
+void *rpcmem_alloc(int heap, unsigned flags, int size) { return aligned_alloc(4096, (size / 4096 + 1) * 4096); }
+void rpcmem_free(void *memory) { free(memory); }
+int rpcmem_to_fd(void *memory) { return 1000; }
+void remote_register_buf_attr2(void) {}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_cache_is_offered_in_shared_memory_and_a_refusal_changes_no_token(shared, tmp_path, monkeypatch, caplog):
+    """With a stand-in for the driver's allocator. The emulator cannot register such memory, and so refuses it."""
+    monkeypatch.setenv("LLMC_QNN_SHARED_BUFFERS", "1")
+    with caplog.at_level(logging.INFO, "llmc"):
+        expected = llmc.load(shared.path, device="npu").generate("hi there", max_new_tokens=4, temperature=0)
+        expected = "".join(piece.text for piece in expected)
+    assert "shares no memory" in caplog.text
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcdsprpc.so"], input=RPCMEM, text=True, check=True
+    )
+    command = [sys.executable, "-m", "llmc", "run", shared.path, "hi there", "--raw", "--max-new-tokens", "4", "--json"]
+    command += ["--temperature", "0", "--device", "npu", "--debug"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+    assert "memRegister() failed" in done.stderr and "refused shared memory" in done.stderr
+    assert json.loads(done.stdout)["text"] == expected
 
 
 def test_each_compiled_graph_is_one_npu_node_and_the_bundle_names_no_folder(shared):
