@@ -71,6 +71,13 @@ def _slice(lowering: Lowering, node: Node, x: Value) -> Value:
     return lowering.builder.slice(x, node.attrs["axis"] + 2, node.attrs["start"], node.attrs["stop"])
 
 
+def _concat(lowering: Lowering, node: Node, *parts: Value) -> Value:
+    """Requantizes the parts first. Left to do that itself, the compiler has copied a part's integers unchanged."""
+    builder, grid = lowering.builder, activation_grid(node)
+    converted = (part if part.grid == grid else builder.convert(part, grid) for part in parts)
+    return builder.op("Concat", grid, *converted, axis=node.attrs["axis"] + 2)
+
+
 def _transpose(lowering: Lowering, node: Node, x: Value) -> Value:
     return lowering.builder.transpose(x, 0, 1, *(axis + 2 for axis in node.attrs["order"]))
 
@@ -96,7 +103,7 @@ RULES: dict[str, Rule] = {
     "reshape": lambda lowering, node, x: lowering.shaped(x, node.shape),
     "transpose": _transpose,
     "slice": _slice,
-    "concat": lambda lowering, node, *parts: _direct("Concat", axis=node.attrs["axis"] + 2)(lowering, node, *parts),
+    "concat": _concat,
     "mean": _reduction("ReduceMean"),
     "sum": _reduction("ReduceSum"),
     "max": _reduction("ReduceMax"),
