@@ -8,6 +8,7 @@ BUILT_IN_TARGETS = {
     "onnx": "llmc.targets.onnx",
     "openvino": "llmc.targets.openvino",
     "qnn": "llmc.targets.qnn",
+    "qnn-genai": "llmc.targets.qnn_genai",
     "executorch": "llmc.targets.executorch",
     "mediatek": "llmc.targets.mediatek",
     "executorch-llm": "llmc.targets.executorch_llm",

@@ -12,7 +12,9 @@ from llmc.bundle.reader import graph_paths
 # These engines keep one weights file per stage, which is not needed once the stage has a compiled binary. Intel's
 # portable graphs are kept: they share the weights file that the embedding needs anyway, and are the fallback if a blob
 # is rejected.
-_STAGE_WEIGHTS = {"qnn": "{}.weights"}
+_STAGE_WEIGHTS = {"qnn": "{}.weights", "qnn_genai": "{}.weights"}
+# These engines' folders have a config that names the binaries, so they cannot be packed without them.
+NEEDS_ITS_BINARIES = frozenset({"qnn_genai"})
 
 
 def chips_of(entry: TargetEntry) -> list[str]:

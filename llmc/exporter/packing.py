@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmc.bundle.folder import MANIFEST_NAME, write_manifest
-from llmc.bundle.selection import chips_of, select_manifest
+from llmc.bundle.selection import NEEDS_ITS_BINARIES, chips_of, select_manifest
 from llmc.compiler.full_disk import naming_full_disk
 from llmc.errors import InputError
 from llmc.exporter.destination import draft_bundle, output_disk, sweep_drafts
@@ -64,6 +64,11 @@ def _choose(source: Bundle, target: str | None, soc: str | None) -> tuple[str, s
             graph.compiled for stage in source.manifest.targets[target].stages for graph in stage.graphs
         ):
             raise InputError(f"The {target} target's only graphs are made for {held[0]}. Leave out --soc.")
+        if held and source.manifest.targets[target].engine in NEEDS_ITS_BINARIES:
+            raise InputError(
+                f"The {target} folder's config names the binaries for {held[0]}. "
+                "For a folder with no binaries, export without --soc."
+            )
         return target, None
     if soc not in held:
         remedy = f"Choose from {', '.join(held)}" if held else "Leave out --soc"

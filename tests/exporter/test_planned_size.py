@@ -8,6 +8,7 @@ TARGETS = ("onnx", "openvino", "qnn", "executorch", "mediatek", "onnx-genai", "o
 PACKAGES = {
     "mediatek": "executorch",
     "qnn": "onnxruntime_qnn",
+    "qnn-genai": "onnxruntime_qnn",
     "onnx-genai": "onnxruntime_genai",
     "openvino-genai": "openvino_genai",
 }
@@ -35,10 +36,12 @@ def check_plan(model, output, target, precision, **more):
     return plan.bundle_bytes / bundle.size
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "executorch-llm"])
+@pytest.mark.parametrize("target", [*TARGETS, "executorch-llm", "qnn-genai"])
 def test_the_planned_size_is_close_and_its_rows_add_up(tied, tmp_path, target):
     assert (
-        0.99 < check_plan(tied, tmp_path / "out", target, "A16W4" if target in ("qnn", "mediatek") else "A8W4") < 1.05
+        0.99
+        < check_plan(tied, tmp_path / "out", target, "A16W4" if target.startswith(("qnn", "mediatek")) else "A8W4")
+        < 1.05
     )
 
 
@@ -50,6 +53,7 @@ def test_the_planned_size_is_close_and_its_rows_add_up(tied, tmp_path, target):
         *((target, "FP16", {}) for target in TARGETS if target != "qnn"),
         ("executorch", "A16W4", {}),
         ("qnn", "A16W4", {"socs": "sm8650"}),
+        ("qnn-genai", "A16W4", {"socs": "sm8650"}),
         ("openvino", "A8W4", {"context": 8192}),
     ],
 )

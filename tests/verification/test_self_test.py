@@ -145,6 +145,7 @@ def test_what_it_cannot_use_is_refused(model, bundle, tmp_path):
         ("qnn", "cpu", {}, "chunk1.weights"),
         ("qnn", "npu", {"socs": ["sm8650"]}, "chunk1.weights"),
         ("qnn", "npu", {"socs": ["sm8650"], "share_weights": False}, "chunk1_1t32c.sm8650.bin"),
+        ("qnn-genai", "npu", {}, "chunk1.weights"),
         ("executorch", "cpu", {"precision": "A8W4"}, "chunk1.pte"),
         ("onnx", "cpu", {"socs": ["cuda"]}, "chunk1.bin"),
         ("mediatek", "cpu", {}, "chunk1.pte"),

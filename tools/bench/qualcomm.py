@@ -29,7 +29,7 @@ def compiler_figures(workspace: Workspace) -> None:
     """Only the layer is compiled: the head would take most of the time."""
     from llmc.targets.qnn.compiler import compile_binary
 
-    shapes = ("256t1024c", "1t1024c")
+    shapes = ("256t1024c", "1t1024c", "256t4096c", "1t4096c")
     flags = ("-t", "qnn", "-p", "A16W4", "--method", "rtn", "--shapes", ",".join(shapes), "--calibration-tokens", 2048)
     workspace.export(workspace.random_model("qwen3-0.6b", 1), "qualcomm-layer", *flags, "--no-verify")
     folder, rows = workspace.output("qualcomm-layer") / "qnn", []

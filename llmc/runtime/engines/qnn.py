@@ -77,7 +77,7 @@ class QnnEngine(Engine):
         return super().state_zeros(port, device)
 
     def _shared_memory(self) -> SharedMemory | None:
-        """Returns the allocator for the KV cache. The driver registers a buffer in one size, so a ladder gets none."""
+        """Returns the KV cache's allocator. Several cache sizes get none: the driver registers a buffer in one size."""
         wanted = _setting(SHARING_VARIABLE, ("0", "1")) or ("0" if is_emulated() else "1")
         if wanted == "0" or len({shape.cache for shape in self.manifest.static_shapes}) > 1:
             return None

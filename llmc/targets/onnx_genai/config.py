@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from llmc.compiler.ir import Program
 from llmc.runtime import text
 from llmc.targets.onnx.attention import head_size
-from llmc.targets.stock_text import applied_settings
+from llmc.targets.stock_text import applied_settings, warn_of_differences
+from llmc.units import MIB
 
 RUNTIME = "onnxruntime-genai"
 MODEL_FILE = "model.onnx"
-_SEARCH_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "min_length")
+SEARCH_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "min_length", "max_length")
 
 
 def describe_model(program: Program, context: int) -> dict[str, Any]:
@@ -43,16 +45,25 @@ def describe_model(program: Program, context: int) -> dict[str, Any]:
     }
 
 
-def write_config(bundle: Path, folder: Path, model: dict[str, Any]) -> None:
-    settings = applied_settings(bundle, RUNTIME, (*_SEARCH_KEYS, "eos_token_id", "max_length"))
+def tokenizer_trial_memory(vocabulary: int) -> int:
+    """Returns the memory of the process that tries the tokenizer. Fitted to BPE tokenizers of 300 to 256,000 tokens."""
+    return 66 * MIB + 450 * vocabulary
+
+
+def write_config(bundle: Path, folder: Path, model: dict[str, Any], search_keys: Sequence[str] = SEARCH_KEYS) -> None:
+    """Writes the config and the tokenizer's files, and warns where the stock runtime handles text differently."""
+    settings = applied_settings(bundle, RUNTIME, (*search_keys, "eos_token_id"))
     ids = {name: settings[name] for name in ("bos_token_id", "eos_token_id") if settings.get(name) not in (None, [])}
     # The runtime masks out the pad id anywhere in a batch, and its default of 0 is a real token.
     ids["pad_token_id"] = settings.get("pad_token_id", model["vocab_size"] - 1)
-    search = {name: settings[name] for name in _SEARCH_KEYS if name in settings}
+    search = {name: settings[name] for name in search_keys if name in settings}
     longest = min(settings.get("max_length", model["context_length"]), model["context_length"])
     search |= {"max_length": longest, "past_present_share_buffer": True}
-    config = {"model": model | ids, "search": search}
+    config = {"model": ids | model, "search": search}
     (folder / "genai_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
     for name in (text.TOKENIZER_NAME, text.TOKENIZER_CONFIG_NAME, text.CHAT_TEMPLATE_NAME):
         if (bundle / name).exists():
             shutil.copyfile(bundle / name, folder / name)
+    if text.Tokenizer.exists(bundle):
+        remedy = "Give `apply_chat_template` a simpler one as `template_str`, or format the prompts yourself."
+        warn_of_differences(bundle, folder, "onnxruntime_genai", RUNTIME, remedy)

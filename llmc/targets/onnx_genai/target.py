@@ -10,18 +10,15 @@ from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
-from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Job
 from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.costs import graph_bytes
 from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.onnx.target import OnnxTarget, write_graphs
-from llmc.targets.onnx_genai.config import MODEL_FILE, RUNTIME, describe_model, write_config
+from llmc.targets.onnx_genai.config import MODEL_FILE, describe_model, tokenizer_trial_memory, write_config
 from llmc.targets.onnx_genai.graph import decoder_graph, decoder_interface
-from llmc.targets.stock_text import warn_of_differences
 from llmc.targets.weight_files import WeightFiles
-from llmc.units import MIB
 
 
 class OnnxGenAiTarget(OnnxTarget):
@@ -49,8 +46,7 @@ class OnnxGenAiTarget(OnnxTarget):
         interface = decoder_interface(whole_interface(program, self.state_layout(), self.options.shapes))
         graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations)}
         size = sum(graph_bytes(stage, self.int8_activations) for stage in program.stages)
-        # For the process that tries the tokenizer. Fitted to BPE tokenizers of 300 to 256,000 tokens.
-        finishing = 66 * MIB + 450 * sum(stage.graph.output.size for stage in program.with_role("head"))
+        finishing = tokenizer_trial_memory(sum(stage.graph.output.size for stage in program.with_role("head")))
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)
         return Build(
             TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE), interface=interface),
@@ -60,7 +56,4 @@ class OnnxGenAiTarget(OnnxTarget):
     def complete(self, program: Program, build: Build, bundle: Path) -> Build:
         model = describe_model(program, max(shape.cache for shape in self.options.shapes))
         write_config(bundle, bundle / self.name, model)
-        if Tokenizer.exists(bundle):
-            remedy = "Give `apply_chat_template` a simpler one as `template_str`, or format the prompts yourself."
-            warn_of_differences(bundle, bundle / self.name, "onnxruntime_genai", RUNTIME, remedy)
         return super().complete(program, build, bundle)

@@ -58,8 +58,7 @@ def _cached_heads(lowering: Lowering, state: State, x: Value) -> list[Value]:
             new = [builder.transpose(head, 0, 1, 3, 2) for head in new]
         builder.concat(new, 1, builder.onnx.output(output, grid.dtype, shape))
         lowering.new_states[output] = new
-    name = interface.name("state_in", state)
-    past = Value(builder.onnx.input(name, grid.dtype, state.tensor_shape(lowering.shape.cache)), grid)
+    past = lowering.state_input(state, grid)
     pairs = zip(builder.split(past, 1, heads), lowering.new_states[output], strict=True)
     return [builder.concat(pair, 3 if state.transposed else 2) for pair in pairs]
 

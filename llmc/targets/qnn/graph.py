@@ -16,9 +16,11 @@ from llmc.targets.qnn.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
-def static_graph(stage: Stage, shape: Shape, interface: Interface, files: WeightFiles) -> OnnxBuilder:
+def static_graph(
+    stage: Stage, shape: Shape, interface: Interface, files: WeightFiles, keys_shaped_as_values: bool = False
+) -> OnnxBuilder:
     builder = IntegerBuilder(stage.name, files, on_host=stage.role == "embedding")
-    lowering = Lowering(builder, shape, interface)
+    lowering = Lowering(builder, shape, interface, keys_shaped_as_values)
     values: dict[Node, Value] = {}
     for node in stage.graph:
         rule = _input if node.op == "input" else RULES[node.op]

@@ -1,4 +1,4 @@
-"""The options that the `qnn` target adds. This module imports nothing heavy."""
+"""The options that the Qualcomm targets add. This module imports nothing heavy."""
 
 from llmc.inputs.target_options import Option
 from llmc.runtime.qnn_modes import FINALIZATION_MODES, PERFORMANCE_MODES

@@ -49,6 +49,8 @@ class QnnTarget(Target):
     cache_precisions = ("int8",)
     own_options = OPTIONS
     packages = ("onnx", "onnxruntime", PACKAGE)
+    engine = "qnn"
+    keys_shaped_as_values = False  # see `Lowering`
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
@@ -56,15 +58,16 @@ class QnnTarget(Target):
             self.compiler_version = version(PACKAGE)
         except PackageNotFoundError:
             raise UnsupportedError(
-                f"Target qnn needs Qualcomm's compiler, from the package {PACKAGE}, which is not installed. "
+                f"Target {self.name} needs Qualcomm's compiler, from the package {PACKAGE}, which is not installed. "
                 'Run `pip install ".[qnn]"` in llmc\'s source folder.'
             ) from None
         self.share_weights = SHARE_WEIGHTS.of(options)
         self.finalization = HTP_FINALIZATION.of(options)
         if not self.chosen_socs:
             log.info(
-                "No Qualcomm chip is named, so the device compiles the qnn graphs each time it loads them. "
+                "No Qualcomm chip is named, so the device compiles the %s graphs each time it loads them. "
                 "For compiled binaries, add --soc with any of: %s.",
+                self.name,
                 ", ".join(CHIPS),
             )
 
@@ -101,13 +104,16 @@ class QnnTarget(Target):
         ]
         return [ShrinkFirstToken(positions), BalanceCache(positions), ObserveRanges(), *staging]
 
+    def interfaces(self, program: Program) -> dict[str, Interface]:
+        return stage_interfaces(program, self.state_layout())
+
     def build(self, program: Program) -> Build:
-        files, interfaces = lay_out(program), stage_interfaces(program, self.state_layout())
+        files, interfaces = lay_out(program), self.interfaces(program)
         jobs, stages, shared = files.jobs(), [], []
         for stage in program.stages:
             names = {shape: graph_name(stage, shape.tokens, shape.cache) for shape in stage.shapes}
             portable = {shape: f"{name}.onnx" for shape, name in names.items()}
-            write = partial(_write_graphs, stage, interfaces[stage.name], portable, files)
+            write = partial(_write_graphs, stage, interfaces[stage.name], portable, files, self.keys_shaped_as_values)
             size = sum(costs.graph_bytes(stage, shape) for shape in names)
             jobs.append(Job(f"{stage.name} graphs", write, tuple(portable.values()), size=size, work=0.2))
 
@@ -135,7 +141,7 @@ class QnnTarget(Target):
             "performance": HTP_PERFORMANCE.of(self.options),
             "finalization": self.finalization,
         }
-        return Build(TargetEntry("qnn", computes, "returned", stages, settings=settings), jobs)
+        return Build(TargetEntry(self.engine, computes, "returned", stages, settings=settings), jobs)
 
     def checking(self) -> Checking:
         if is_emulated():
@@ -195,10 +201,15 @@ def _too_slow_to_emulate(program: Program) -> tuple[str, ...]:
 
 
 def _write_graphs(
-    stage: Stage, interface: Interface, names: Mapping[Shape, str], files: WeightFiles, folder: Path
+    stage: Stage,
+    interface: Interface,
+    names: Mapping[Shape, str],
+    files: WeightFiles,
+    keys_shaped_as_values: bool,
+    folder: Path,
 ) -> None:
     for shape, name in names.items():
-        static_graph(stage, shape, interface, files).save(folder / name)
+        static_graph(stage, shape, interface, files, keys_shaped_as_values).save(folder / name)
 
 
 def _compile_job(
