@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from llmc.compiler.ir import Stage
+from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.shapes import Shape
 from llmc.targets.tables import embedding_memory
 from llmc.units import KIB, MIB
@@ -25,15 +26,22 @@ def graph_bytes(stage: Stage, shape: Shape) -> int:
 
 def binary_bytes(stage: Stage, shapes: Sequence[Shape]) -> int:
     rows = sum(node.weight.rows for node in stage.graph.find("linear"))
-    scores_a_byte = 12 if any(node.attrs["softcap"] for node in stage.graph.find("attention")) else 20
-    fixed = 40 * KIB + 900 * len(stage.graph.nodes) + 7 * rows
+    scores_a_byte = 22 if any(node.attrs["softcap"] for node in stage.graph.find("attention")) else 39
+    fixed = 56 * KIB + 450 * len(stage.graph.nodes) + 26 * rows
     code = sum(fixed + _scores(stage, shape) // scores_a_byte for shape in shapes)
-    return int(1.04 * stage.weight_bytes) + code
+    return sum(map(_compiled_bytes, stage.graph.weights)) + code
+
+
+def _compiled_bytes(weight: Weight) -> int:
+    """Returns a weight's size in a binary, where a group's scale takes one byte and a float becomes 16 bits."""
+    if not isinstance(weight, QuantizedWeight):
+        return 2 * weight.size
+    return weight.size * weight.bits // 8 + weight.rows * weight.grid.groups(weight.shape[1])
 
 
 def compiler_memory(stage: Stage, shapes: Sequence[Shape]) -> int:
     copies = 8.5 + 1.5 * len(shapes)
-    return int(165 * MIB + copies * stage.weight_bytes + sum(9 * _scores(stage, shape) for shape in shapes))
+    return int(205 * MIB + copies * stage.weight_bytes + sum(5 * _scores(stage, shape) for shape in shapes))
 
 
 def compiler_seconds(stage: Stage, shapes: Sequence[Shape]) -> float:
