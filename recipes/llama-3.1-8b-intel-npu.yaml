@@ -4,6 +4,5 @@
 model: meta-llama/Llama-3.1-8B-Instruct
 targets: [openvino]
 precision: A16W4
-chunks: 8
 shapes: [256t1024c, 1t1024c]
 socs: [npu4000]

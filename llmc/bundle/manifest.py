@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from llmc.bundle.functions import Call, Function
 from llmc.bundle.ports import Interface
 from llmc.bundle.state import State
 from llmc.shapes import Shape, flexible_step
@@ -21,6 +22,7 @@ class GraphFile:
     file: str
     method: str = ""  # for files that hold several graphs
     compiled: dict[str, str] = field(default_factory=dict)  # chip -> vendor binary
+    calls: list[Call] = field(default_factory=list)  # what an NPU runs in place of `file`, in order
 
     @property
     def portable(self) -> bool:
@@ -69,6 +71,20 @@ class TargetEntry:
     interface: Interface = field(default_factory=Interface)  # the ports and states of `flexible`
     run_memory: int = 0  # the predicted bytes needed to run, including the state; 0 if not recorded
     socs: list[str] = field(default_factory=list)  # the chips that it was exported for
+    functions: dict[str, Function] = field(default_factory=dict)  # what the graphs' `calls` name
+    compiled: dict[str, str] = field(default_factory=dict)  # chip -> vendor binary of `flexible`
+
+    @property
+    def compiled_for(self) -> list[str]:
+        """Returns the chips that the target has binaries for."""
+        compiled = [graph.compiled for stage in self.stages for graph in stage.graphs]
+        compiled += [*(function.compiled for function in self.functions.values()), self.compiled]
+        return list(dict.fromkeys(chip for binaries in compiled for chip in binaries))
+
+    def paths_of(self, graph: GraphFile) -> list[str]:
+        """Returns the files that any device may load for one graph, apart from weights files."""
+        called = (path for call in graph.calls for path in self.functions[call.function].paths)
+        return [graph.file, *graph.compiled.values(), *called]
 
     @property
     def portable(self) -> bool:

@@ -43,6 +43,9 @@ def graph_paths(target: TargetEntry) -> Iterator[str]:
         for graph in stage.graphs:
             yield graph.file
             yield from graph.compiled.values()
+    for function in target.functions.values():
+        yield from function.paths
+    yield from target.compiled.values()
 
 
 def _check_version(path: Path, data: Any) -> None:
@@ -102,6 +105,7 @@ def _check_contents(manifest: Manifest) -> None:
         for path in graph_paths(target):
             _check_path(path)
         _check_interface(target.interface, f"target {name}")
+        _check_calls(target, f"target {name}")
         stages = target.stages
         if not (stages[0].role == "embedding" and stages[-1].gives_logits if stages else target.flexible):
             raise ValueError(f"target {name} lacks its embedding or its head")
@@ -115,6 +119,14 @@ def _check_contents(manifest: Manifest) -> None:
             )
             if not taken & {"ids", "hidden"} or not given & {"hidden", "logits"}:
                 raise ValueError(f"stage {stage.name} of target {name} lacks its main input or output")
+
+
+def _check_calls(target: TargetEntry, where: str) -> None:
+    for call in (call for stage in target.stages for graph in stage.graphs for call in graph.calls):
+        if call.function not in target.functions:
+            raise ValueError(f"{where} calls the function {call.function}, which it does not list")
+        if len(call.offsets) != len(target.functions[call.function].weights) or min(call.offsets, default=0) < 0:
+            raise ValueError(f"a call of {call.function} in {where} does not give an offset for each weight")
 
 
 def _check_interface(interface: Interface, where: str) -> None:

@@ -10,8 +10,7 @@ from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
 from llmc.bundle.reader import graph_paths
 
 # These engines keep one weights file per stage, which is not needed once the stage has a compiled binary. Intel's
-# portable graphs are kept: they share the weights file that the embedding needs anyway, and are the fallback if a blob
-# is rejected.
+# portable graphs are kept: they share the weights file with the blobs, and are the fallback if a blob is rejected.
 _STAGE_WEIGHTS = {"qnn": "{}.weights", "qnn_genai": "{}.weights"}
 # These engines' folders have a config that names the binaries, so they cannot be packed without them.
 NEEDS_ITS_BINARIES = frozenset({"qnn_genai"})
@@ -19,8 +18,7 @@ NEEDS_ITS_BINARIES = frozenset({"qnn_genai"})
 
 def chips_of(entry: TargetEntry) -> list[str]:
     """Returns the chips that a target was compiled for."""
-    compiled = (chip for stage in entry.stages for graph in stage.graphs for chip in graph.compiled)
-    return list(dict.fromkeys([*entry.socs, *compiled]))
+    return list(dict.fromkeys([*entry.socs, *entry.compiled_for]))
 
 
 def select_manifest(manifest: Manifest, target: str, chip: str | None, keep_portable: bool = False) -> Manifest:
@@ -59,5 +57,9 @@ def _select_entry(entry: TargetEntry, chip: str | None, keep_portable: bool) -> 
         binary = graph.compiled[chip]
         return replace(graph, file=graph.file if portable else binary, compiled={chip: binary})
 
+    def own(binaries: dict[str, str]) -> dict[str, str]:
+        return {soc: path for soc, path in binaries.items() if soc == chip}
+
     stages = [replace(stage, graphs=list(map(select, stage.graphs))) for stage in entry.stages]
-    return replace(entry, stages=stages, socs=[chip] if chip else [])
+    functions = {name: replace(item, compiled=own(item.compiled)) for name, item in entry.functions.items()}
+    return replace(entry, stages=stages, socs=[chip] if chip else [], functions=functions, compiled=own(entry.compiled))

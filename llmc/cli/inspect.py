@@ -74,7 +74,7 @@ def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
         yield f"  {target.computes}"
         if target.run_memory:
             yield f"  {format_run_memory(target.run_memory, target.state_bytes(manifest.context))}"
-        if chips := sorted({chip for stage in target.stages for graph in stage.graphs for chip in graph.compiled}):
+        if chips := sorted(target.compiled_for):
             yield f"  Compiled for {', '.join(chips)}"
         width = max((len(stage.name) for stage in target.stages), default=0)
         yield from (f"  {stage.name:<{width}}  {_describe_stage(stage)}" for stage in target.stages)

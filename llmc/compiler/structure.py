@@ -120,6 +120,20 @@ def split_sections(graph: Graph) -> Sections:
     return Sections(Graph(ends[0], first), tuple(layers), final, head)
 
 
+def split_layers(chunk: Graph) -> list[Graph]:
+    """Returns a chunk's layers, and then what follows them. Layers that share a further value stay in one graph."""
+    layered = [node for node in _main_path(chunk) if node.layer is not None]
+    last_of_layer = {node.layer: node for node in layered}
+    ends = [node for node in cut_points(chunk) if last_of_layer.get(node.layer) is node and node is not chunk.output]
+    ends = [chunk.input, *ends, chunk.output]
+    try:
+        early, *outputs = _outputs_by_section(chunk, ends)
+    except UnsupportedError:
+        return [chunk]
+    outputs[0] |= early
+    return [chunk.between(*span, further) for span, further in zip(pairwise(ends), outputs, strict=True)]
+
+
 def _outputs_by_section(graph: Graph, ends: Sequence[Node]) -> list[dict[str, Node]]:
     """Returns the further outputs of each section. Each belongs to the first section that can compute it."""
     found: list[dict[str, Node]] = [{} for _ in ends]

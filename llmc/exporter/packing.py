@@ -60,9 +60,7 @@ def _choose(source: Bundle, target: str | None, soc: str | None) -> tuple[str, s
     if soc is None:
         return target, next(iter(held), None)
     if soc == NO_CHIP:
-        if held and not any(
-            graph.compiled for stage in source.manifest.targets[target].stages for graph in stage.graphs
-        ):
+        if held and not source.manifest.targets[target].compiled_for:
             raise InputError(f"The {target} target's only graphs are made for {held[0]}. Leave out --soc.")
         if held and source.manifest.targets[target].engine in NEEDS_ITS_BINARIES:
             raise InputError(

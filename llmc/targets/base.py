@@ -93,6 +93,9 @@ class Target(ABC):
     @abstractmethod
     def capabilities(self) -> Capabilities: ...
 
+    def read_text_files(self, folder: Path) -> None:  # noqa: B027
+        """Called before planning, with the bundle's tokenizer and generation config, for graphs that depend on them."""
+
     def objection(self, node: Node) -> str | None:
         """Returns why the target cannot take a node whose op it supports, or None. No weight has been read yet."""
         return None

@@ -34,6 +34,7 @@ class StateLayout:
     grid: Callable[[Node], tuple[float, int]] = balanced_grid  # the node that is stored -> (scale, zero point)
     size: Callable[[Node], int] | None = None  # the stored head size, if the target pads it
     transposed_keys: bool = False  # keys are stored as the second operand of their product with the queries
+    transposed_values: bool = False  # for a device whose products sum along the last axis of both operands
     hidden_output: str = "hidden"  # for formats in which an output cannot share an input's name
 
 
@@ -89,7 +90,8 @@ def _state(node: Node, spec: StateSpec, layout: StateLayout, context: int, spare
     capacity = spec.window + ring_slack(spec.window) + spare
     if layout.rings and spec.window and capacity < context:
         state = replace(state, kind="ring", capacity=capacity, spare=spare)
-    return replace(state, window=spec.window, transposed=layout.transposed_keys and spec.role == "key")
+    transposed = {"key": layout.transposed_keys, "value": layout.transposed_values}.get(spec.role, False)
+    return replace(state, window=spec.window, transposed=transposed)
 
 
 def _needs_slots(program: Program, states: Sequence[State]) -> bool:

@@ -6,6 +6,10 @@ from safetensors.torch import load_file, save_file
 import llmc
 from llmc.runtime.engines.base import Port
 from llmc.runtime.engines.openvino import openvino
+from llmc.targets.base import Job
+from llmc.targets.openvino.npu import blobs
+from llmc.targets.openvino.npu.compiler import Compiler
+from llmc.targets.openvino_genai import npu_blob
 from tests.support.models import tiny_model
 
 HUGE_TOKEN = 17
@@ -43,6 +47,22 @@ def slow_channel_biases(weights):
     weights[LAYER + "self_attn.k_proj.weight"].view(-1, 16, 64)[:, [7, 15]] *= 0.01
 
 
+def skip_the_compiler(monkeypatch):
+    """Lets an export name a chip with no compiler installed. Each blob is then a few bytes that no test imports."""
+
+    def write_blobs(compiler, chip, sources, properties, folder):
+        for source in sources:
+            (folder / source.blob).write_bytes(f"{chip} {source.graph}".encode())
+
+    def in_process(*arguments, **settings):
+        return Job(*arguments, **settings | {"isolated": False})
+
+    monkeypatch.setattr(Compiler, "find", lambda chip: Compiler(None, "none"))
+    monkeypatch.setattr(Compiler, "compile", write_blobs)
+    monkeypatch.setattr(blobs, "Job", in_process)
+    monkeypatch.setattr(npu_blob, "Job", in_process)
+
+
 def half_logits(bundle, ids) -> np.ndarray:
     """Only sums inside one op are wider. The embedding stays on the CPU, as it does beside an NPU."""
     session = llmc.load(bundle, threads=1, static=True)
@@ -53,6 +73,27 @@ def half_logits(bundle, ids) -> np.ndarray:
     )
     with np.errstate(all="ignore"):
         return session.logits(ids)
+
+
+def half_pipeline_logits(bundle, ids) -> np.ndarray:
+    """Runs one step of an `openvino-genai` model in the same way."""
+    model = openvino.Core().read_model(bundle / "openvino-genai" / "openvino_model.xml")
+    rows = {"input_ids": ids, "attention_mask": [1] * len(ids), "position_ids": range(len(ids))}
+    feed = {name: np.array([row], np.int64) for name, row in rows.items()} | {"beam_idx": np.zeros(1, np.int32)}
+    for sink in model.get_sinks():
+        model.remove_sink(sink)
+    for op in model.get_ops():
+        if op.get_type_name() == "ReadValue":  # the KV cache is empty, so appending gives the step's own tokens
+            [gathered] = op.output(0).get_target_inputs()
+            [joined] = gathered.get_node().output(0).get_target_inputs()
+            joined.get_node().output(0).replace(joined.get_node().input_value(1))
+    model = openvino.Model(model.get_results(), model.get_parameters())
+    model.reshape({name: list(array.shape) for name, array in feed.items()})
+    manager = openvino.passes.Manager()
+    manager.register_pass(openvino.passes.ConstantFolding())
+    manager.run_passes(model)
+    with np.errstate(all="ignore"):
+        return _HalfGraph(model).run(feed)["logits"][0]
 
 
 class _HalfGraph:
@@ -83,6 +124,13 @@ def _evaluate(op, inputs, feed):
         return [op.get_tensor_view()]
     if kind == "MatMul":  # OpenVINO's reference takes minutes on a real model
         return [openvino.Tensor(inputs[0].data @ (inputs[1].data.mT if op.get_transpose_b() else inputs[1].data))]
+    if kind == "ScaledDotProductAttention":
+        query, key, value, mask, scale = (tensor.data for tensor in inputs)
+        scores = ((query * scale) @ key.mT + mask).astype(np.float16).astype(np.float32)
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        return [openvino.Tensor(shares / shares.sum(-1, keepdims=True) @ value)]
+    if kind == "CumSum":
+        return [openvino.Tensor(inputs[0].data.cumsum(int(inputs[1].data)))]
     if kind == "MVN":
         centred = (inputs[0].data - inputs[0].data.mean(-1, keepdims=True)).astype(np.float16)
         variance = np.square(centred).mean(-1, keepdims=True) + np.float16(op.get_attributes()["eps"])

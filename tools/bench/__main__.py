@@ -47,6 +47,7 @@ SECTIONS = {
     "checking": exporting.checking,
     "large-calibration": exporting.large_calibration,
     "intel-npu": intel.intel_npu,
+    "intel-genai": intel.genai_pipeline,
     "intel-npu-8B": intel.intel_npu_at_8b,
     "qualcomm": qualcomm.accuracy,
     "qualcomm-compiler": qualcomm.compiler_figures,

@@ -94,6 +94,8 @@ def prepare(
     with monitor.task("Tracing"):
         model = trace_model(checkpoint, options, file_digest)
         write_text_files(checkpoint.folder, checkpoint.config, text_folder, options.trust_remote_code)
+    for target in targets:
+        target.read_text_files(text_folder)
     trained, positions = model.source.trained_positions, max(shape.cache for shape in options.shapes)
     if trained and positions > trained:
         log.warning("The model was trained on %d positions. Expect poor replies beyond them.", trained)

@@ -20,8 +20,14 @@ def factor_within(peak: float, limit: float) -> float:
     return 2.0 ** math.floor(math.log2(limit / peak)) if peak else 1.0
 
 
-def refusal(node: Node, problem: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{node.where} cannot be computed in float16, as the chosen chip would: {problem}. "
-        "Leave out --soc, and run this model on a CPU."
-    )
+class Float16Error(UnsupportedError):
+    """A model that no rescaling fits into float16. `cause` is the message without its remedy."""
+
+    cause = ""
+
+
+def refusal(node: Node, problem: str) -> Float16Error:
+    cause = f"{node.where} cannot be computed in float16, which Intel's NPUs and GPUs use: {problem}."
+    error = Float16Error(f"{cause} Leave out --soc, and run this model on a CPU.")
+    error.cause = cause
+    return error

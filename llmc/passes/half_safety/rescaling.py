@@ -18,10 +18,13 @@ from llmc.passes.half_safety.meter import NORMS, Figures
 class Rescaling:
     """Scales values down just before they would overflow. Later ops carry the factor until a norm cancels it."""
 
-    def __init__(self, graph: Graph, figures: Mapping[Node, Figures]) -> None:
+    def __init__(
+        self, graph: Graph, figures: Mapping[Node, Figures], peaks: Mapping[Node, float] | None = None
+    ) -> None:
+        """`peaks` makes room for larger values than were measured."""
         self.factors: dict[Node, float] = {}
         self.scaled_norms = self.self_scaling_norms = 0
-        self._figures = figures
+        self._figures, self._peaks = figures, peaks or {}
         self._versions: dict[tuple[Node, float], Node] = {}
         for node in graph:
             built, factor = self._rebuild(node)
@@ -30,7 +33,7 @@ class Rescaling:
         self.result = graph.with_outputs(lambda node: self._unscaled(node, node))
 
     def _rebuild(self, node: Node) -> tuple[Node, float]:
-        room = min(1.0, factor_within(self._figures[node].peak, limits.LARGEST_VALUE))
+        room = min(1.0, factor_within(self._peaks.get(node, self._figures[node].peak), limits.LARGEST_VALUE))
         held = [self.factors[item] for item in node.inputs]
         if node.traits.proportional and node.dtype == "float":
             factor = min(room, *held)
@@ -61,15 +64,9 @@ class Rescaling:
         """Returns the norm with its input scaled so that the squares neither overflow nor underflow, for any token."""
         (source,), seen, eps = node.inputs, self._figures[node], node.attrs["eps"]
         node = _with_weights_times(node, room, "weight", "bias")
-        most = min(
-            factor_within(max(seen.squared_peak, math.sqrt(eps)), limits.LARGEST_NORM_INPUT),
-            factor_within(self._figures[source].peak, limits.LARGEST_VALUE),
-        )
-        for factor in (min(1.0, most), most):
-            if (seen.least_mean_square + eps) * factor**2 >= limits.SMALLEST_MEAN_SQUARE:
-                self.scaled_norms += factor != 1
-                scaled = self._converted(source, factor, node)
-                return node.replace(inputs=(scaled,)).with_attrs(eps=eps * factor**2)
+        if factor := norm_factor(seen, self._figures[source].peak, eps):
+            self.scaled_norms += factor != 1
+            return node.replace(inputs=(self._converted(source, factor, node),)).with_attrs(eps=eps * factor**2)
         self.self_scaling_norms += 1
         factor = self.factors[source]
         return _self_scaling_norm(node, self._versions[source, factor], math.sqrt(eps) * factor)
@@ -105,6 +102,18 @@ class Rescaling:
                 reader,
                 f"its largest values need a factor of {factor:.3g}, which erases usual ones of {typical:.3g}",
             )
+
+
+def norm_factor(seen: Figures, input_peak: float, eps: float) -> float | None:
+    """Returns a factor on a norm's input with which no square overflows or vanishes, or None if there is none."""
+    most = min(
+        factor_within(max(seen.squared_peak, math.sqrt(eps)), limits.LARGEST_NORM_INPUT),
+        factor_within(input_peak, limits.LARGEST_VALUE),
+    )
+    least_square = seen.least_mean_square + eps
+    return next(
+        (item for item in (min(1.0, most), most) if least_square * item**2 >= limits.SMALLEST_MEAN_SQUARE), None
+    )
 
 
 def _times(x: Node, factor: float, place: Node) -> Node:

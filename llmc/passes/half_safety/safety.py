@@ -13,9 +13,10 @@ from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import table_positions
 from llmc.passes.activations.measuring import measure
 from llmc.passes.half_safety.key_bias import centre_key_biases
-from llmc.passes.half_safety.limits import LARGEST_SCORE, refusal
+from llmc.passes.half_safety.limits import LARGEST_SCORE, Float16Error, refusal
 from llmc.passes.half_safety.meter import Figures, HalfMeter
 from llmc.passes.half_safety.rescaling import Rescaling
+from llmc.passes.half_safety.uniform import uniform_rescaling
 
 log = logging.getLogger("llmc")
 
@@ -35,21 +36,33 @@ class HalfSafety(Pass):
     """
 
     tokens: int = 2048
+    uniform: bool = False  # layers of one structure share their factors, for a compiler that folds equal layers
+    required: bool = True  # if not, a model that cannot be rescaled gets a warning and stays as it is
+    random_tokens: bool = False  # for a model that has no tokenizer to read the calibration text with
 
     def run(self, program: Program, context: Context) -> Program:
         if context.planning:
             return program
+        try:
+            return self._rescaled(program, replace(context, load_calibration=None) if self.random_tokens else context)
+        except Float16Error as error:
+            if self.required:
+                raise
+            log.warning("%s Run this model on a CPU only.", error.cause)
+            return program
+
+    def _rescaled(self, program: Program, context: Context) -> Program:
         graph, centred = centre_key_biases(program.graph)
         source = "calibration text" if context.load_calibration else "random tokens"
         if not context.load_calibration:
             log.warning("With no calibration text, the ranges for float16 are measured on random tokens.")
-            made_up = self._random_tokens(graph, context)
+            made_up = self._random_calibration(graph, context)
             context = replace(context, load_calibration=lambda: made_up)
         measured = measure(graph, context, self.tokens, HalfMeter(graph))
         figures = {node: Figures(*items) for node, items in measured.items()}
         for node in graph:
             _check(node, figures[node])
-        rescaling = Rescaling(graph, figures)
+        rescaling = (uniform_rescaling if self.uniform else Rescaling)(graph, figures)
         context.findings["float16"] = {
             "measured_on": source,
             "largest_value": max(item.peak for item in figures.values()),
@@ -61,7 +74,7 @@ class HalfSafety(Pass):
         }
         return Program.of(rescaling.result)
 
-    def _random_tokens(self, graph: Graph, context: Context) -> Calibration:
+    def _random_calibration(self, graph: Graph, context: Context) -> Calibration:
         window = min(_RANDOM_WINDOW, table_positions(graph) or _RANDOM_WINDOW)
         vocabulary, generator = range(graph.find("embedding")[0].weight.rows), random.Random(0)
         sequences = [generator.choices(vocabulary, k=window) for _ in range(max(1, self.tokens // window))]

@@ -1,18 +1,21 @@
-"""OpenVINO, on Intel's CPU, GPU and NPU plugins."""
+"""Runs OpenVINO graphs on Intel's CPU, GPU and NPU plugins."""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
-from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from llmc.bundle.functions import Function
 from llmc.bundle.manifest import GraphFile
 from llmc.errors import UnsupportedError
+from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
+from llmc.runtime.engines.openvino_functions import FunctionLoader, Request, RequestChain
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.engines.openvino_paged import PagedModel, page_attention
 from llmc.runtime.engines.openvino_stateful import StatefulModel
@@ -21,8 +24,10 @@ log = logging.getLogger("llmc")
 openvino = import_without_telemetry("openvino")
 
 EMULATE_NPU = "LLMC_EMULATE_NPU"
-_NPU_ON_CPU = "npu-on-cpu"  # the emulation as a device, which is how an export checks the graphs of its blobs
-_EMULATION = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}
+_NPU_ON_CPU = "npu-on-cpu"  # the emulated NPU as a device, on which an export checks its blobs' graphs
+_EMULATION = {"PERFORMANCE_HINT": "LATENCY", "NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}
+_INTEGER_INPUTS = "NPU_COMPILER_DYNAMIC_QUANTIZATION"
+_ALL_TILES = ("npu4000", "npu5010")  # the chips on which OpenVINO's own pipeline asks for every tile
 
 
 class OpenVinoEngine(Engine):
@@ -42,11 +47,38 @@ class OpenVinoEngine(Engine):
                 f"The {device.upper()} computes in float16, and this bundle was never checked against its range: "
                 "some models give NaN or nonsense there. An export with --soc checks and rescales the model."
             )
-        if device in ("npu", _NPU_ON_CPU) and graph.file in settings["off_npu"] and not graph.compiled:
-            device = "cpu"
-        if device == "npu" and not self._emulates_npu:
-            return _StaticGraph(self._on_npu(graph))
-        return _StaticGraph(self._compile(self._read(graph.file), device))
+        if device not in ("npu", _NPU_ON_CPU):
+            return RequestChain([Request.whole(self._compile(self._read(graph.file), device))])
+        if graph.file in settings["off_npu"] and not graph.compiled:
+            return self.load(graph, "cpu")
+        prepare = self._on_npu if self._is_real_npu(device) else self._on_emulated_npu
+        if not graph.calls:
+            return RequestChain([Request.whole(prepare(graph))])
+        if device not in self._loaders:
+            weights, zeros = self.folder / settings["weights"], partial(self.state_zeros, device=device)
+            self._loaders[device] = FunctionLoader(self.target.functions, weights, prepare, zeros)
+        step_inputs = [port.name for port in self.interface_of(graph).inputs if port.role != "state_in"]
+        return RequestChain([self._loaders[device].request(call) for call in graph.calls], step_inputs)
+
+    def state_zeros(self, port: Port, device: str) -> np.ndarray:
+        """On an NPU, returns memory from its driver, any part of which the plugin binds without a copy.
+
+        It copies other memory at every step, unless both the address and the tensor's size are multiples of a page.
+        """
+        if not self._is_real_npu(device):
+            return aligned_zeros(port)
+        size = openvino.Shape([math.prod(port.shape) * np.dtype(port.dtype).itemsize])
+        try:
+            memory = self._core.get_default_context("NPU").create_host_tensor(openvino.Type.u8, size).data
+        except RuntimeError:
+            log.debug("The driver could not allocate memory.", exc_info=True)
+            self._warn_once(
+                "The NPU's driver could not allocate memory, so weights or the KV cache may be copied at every step. "
+                "Free some memory, or update the driver."
+            )
+            return aligned_zeros(port)
+        memory.fill(0)
+        return memory.view(port.dtype).reshape(port.shape)
 
     def load_flexible(self) -> FlexibleModel:
         model = self._read(self.target.flexible)
@@ -67,6 +99,14 @@ class OpenVinoEngine(Engine):
     def _notices(self) -> set[str]:
         return set()
 
+    @cached_property
+    def _loaders(self) -> dict[str, FunctionLoader]:
+        """Returns the loaders made so far, by device."""
+        return {}
+
+    def _is_real_npu(self, device: str) -> bool:
+        return device == "npu" and not self._emulates_npu
+
     def _warn_once(self, notice: str) -> None:
         if notice not in self._notices:
             self._notices.add(notice)
@@ -81,46 +121,37 @@ class OpenVinoEngine(Engine):
     def _read(self, file: str) -> Any:
         return self._core.read_model(self.folder / file, self.folder / self.target.settings["weights"])
 
-    def _compile(self, model: Any, device: str) -> Any:
-        properties = self._properties(device)
-        if device == _NPU_ON_CPU or (device == "npu" and self._emulates_npu):
-            self._core.set_property("CPU", self._properties("cpu"))
-            device, properties = "npu", {"PERFORMANCE_HINT": "LATENCY", **_EMULATION}
-        return self._core.compile_model(model, device.upper(), properties)
+    def _read_source(self, source: GraphFile | Function) -> Any:
+        if isinstance(source, Function):
+            return self._core.read_model(self.folder / source.file, self.folder / source.constants)
+        return self._read(source.file)
 
-    def _on_npu(self, graph: GraphFile) -> Any:
+    def _compile(self, model: Any, device: str) -> Any:
+        return self._core.compile_model(model, device.upper(), self._properties(device))
+
+    def _on_npu(self, source: GraphFile | Function) -> Any:
+        """Returns the chip's blob, imported, or the IR compiled now if there is no blob that the driver accepts."""
         if self.manifest.precision == "FP32":
             raise UnsupportedError("Intel's NPU computes in float16, and this bundle is FP32. Export it with -p FP16.")
         chip = f"npu{self._core.get_property('NPU', 'DEVICE_ARCHITECTURE')}"
         reason = f"This bundle has no blobs for this chip (export with --soc {chip} to add them)"
-        if chip in graph.compiled:
+        if chip in source.compiled:
             try:
-                return self._core.import_model(openvino.tensor_from_file(self.folder / graph.compiled[chip]), "NPU")
+                return self._core.import_model(openvino.tensor_from_file(self.folder / source.compiled[chip]), "NPU")
             except RuntimeError:
-                log.debug("The driver refused %s.", graph.compiled[chip], exc_info=True)
+                log.debug("The driver refused %s.", source.compiled[chip], exc_info=True)
                 reason = f"The NPU's driver refused this bundle's blobs for {chip} (it may be older than they are)"
         self._warn_once(f"{reason}, so the graphs are compiled now, which can take minutes.")
-        return self._compile(self._read(graph.file), "npu")
+        properties = self._properties("npu")
+        if _INTEGER_INPUTS not in self._core.get_property("NPU", "SUPPORTED_PROPERTIES"):  # an older driver
+            properties.pop(_INTEGER_INPUTS, None)
+        if chip in _ALL_TILES:
+            properties["NPU_TILES"] = self._core.get_property("NPU", "NPU_MAX_TILES")
+        return self._core.compile_model(self._read_source(source), "NPU", properties)
 
-
-class _StaticGraph:
-    """The caller's arrays are the request's tensors, so nothing is copied on a CPU."""
-
-    def __init__(self, compiled: Any) -> None:
-        self.inputs: Mapping[str, Port] = {
-            port.any_name: Port(tuple(port.shape), port.element_type.to_dtype()) for port in compiled.inputs
-        }
-        self._request = compiled.create_infer_request()
-        self._bound: dict[str, np.ndarray] = {}
-        self._outputs = {name: self._request.get_tensor(port).data for port in compiled.outputs for name in port.names}
-
-    def run(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        for name, array in feed.items():
-            if self._bound.get(name) is not array:
-                self._bound[name] = array
-                self._request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
-        self._request.infer(share_outputs=True)
-        return self._outputs
+    def _on_emulated_npu(self, source: GraphFile | Function) -> Any:
+        self._core.set_property("CPU", self._properties("cpu"))
+        return self._core.compile_model(self._read_source(source), "NPU", _EMULATION)
 
 
 ENGINE = OpenVinoEngine

@@ -1,4 +1,4 @@
-"""Drives a whole OpenVINO model through paged attention, whose cache is the caller's.
+"""Drives a whole OpenVINO model through paged attention, with a KV cache that llmc allocates.
 
 That kernel skips the masked half of a prompt's scores, and going back to an earlier position costs nothing.
 """
@@ -50,7 +50,7 @@ class _Blocks(Resumable):
 
 
 class PagedModel:
-    """One sequence, in blocks that lie in order."""
+    """Runs one sequence, whose KV cache is in consecutive blocks."""
 
     def __init__(self, compiled: Any, interface: Interface, context: int) -> None:
         self._request = compiled.create_infer_request()
@@ -88,7 +88,7 @@ class PagedModel:
         return logits.reshape(-1, logits.shape[-1])[-keep:]
 
     def _describe(self, sequences: list[tuple[int, int]]) -> None:
-        """Each sequence is a number of cached tokens and a number of new ones."""
+        """Describes the step to the kernel. Each sequence is a count of cached tokens and a count of new ones."""
         cached, new = zip(*sequences, strict=True)
         blocks = [-(-sum(lengths) // self._block) for lengths in sequences]
         self._input("past_lens", len(cached))[:] = cached
@@ -97,7 +97,7 @@ class PagedModel:
         self._input("block_indices_begins", len(blocks) + 1)[:] = [0, *accumulate(blocks)]
 
     def _input(self, name: str, *shape: int) -> np.ndarray:
-        """An input's array, which is bound anew only when its size changes."""
+        """Returns an input's array, which is bound again only when its size changes."""
         if name not in self._inputs or self._inputs[name].shape != shape:
             tensor = openvino.Tensor(self._ports[name].element_type, openvino.Shape(shape))
             self._request.set_tensor(self._ports[name], tensor)

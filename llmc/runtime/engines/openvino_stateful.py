@@ -14,7 +14,7 @@ from llmc.runtime.state.base import Resumable, check_snapshot
 
 openvino = import_without_telemetry("openvino")
 
-# Cutting a variable copies all of it, so forgotten tokens are only masked until there are this many.
+# Cutting a variable copies all of it, so rewound tokens are only masked until there are this many.
 MAX_MASKED_SLOTS = 96
 
 
@@ -63,14 +63,14 @@ class _Slots:
         self.intact = True  # False from the start of a step to its end
 
     def before(self, position: int) -> np.ndarray:
-        """The slots of the positions before this one."""
+        """Returns the slots of the positions before this one."""
         return np.flatnonzero((self.positions >= 0) & (self.positions < position))
 
     def oldest_needed(self, position: int) -> int:
         return max(position - self.ring.window + 1, 0) if self.ring else 0
 
     def advance(self, start: int, count: int) -> np.ndarray:
-        """Makes way for a step, and returns its mask: 1 for each slot that is part of the text."""
+        """Drops old slots if needed before a step, and returns its mask: 1 for each slot that is part of the text."""
         self.intact, kept = False, self.before(start)
         if self.ring and len(self.positions) + count > self.ring.capacity:
             self._keep(kept[-(self.ring.capacity - self.ring.spare) :], start)

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from llmc.bundle.folder import BundleFolder
-from llmc.bundle.manifest import StageEntry
+from llmc.bundle.manifest import StageEntry, TargetEntry
 from llmc.errors import InputError, QualityError, UnsupportedError
 from llmc.runtime.engines import open_engine
 from llmc.runtime.engines.base import Engine
@@ -97,7 +97,7 @@ def _outcomes(
     """
     x = probe.ids
     for stage, place in zip(engine.target.stages, devices, strict=True):
-        own = next((name for name in damaged if _belongs_to(stage, name)), None)
+        own = next((name for name in damaged if _belongs_to(engine.target, stage, name)), None)
         for graph in stage.graphs:
             if own:
                 yield replace(static_outcome(stage, graph, place, probe), problem=f"has a damaged file, {own}")
@@ -111,8 +111,8 @@ def _outcomes(
             yield replace(flexible_outcome(probe, device), problem="was not run, because a file is damaged")
 
 
-def _belongs_to(stage: StageEntry, file: str) -> bool:
-    named = (path for graph in stage.graphs for path in (graph.file, *graph.compiled.values()))
+def _belongs_to(target: TargetEntry, stage: StageEntry, file: str) -> bool:
+    named = (path for graph in stage.graphs for path in target.paths_of(graph))
     return file in named or bool(re.match(rf"{re.escape(stage.name)}[._]", file.rpartition("/")[2]))
 
 

@@ -1,4 +1,4 @@
-"""What each precision means to OpenVINO's plugins, whose defaults would quantize activations and use bfloat16."""
+"""Sets OpenVINO's plugins to each precision. By default they would quantize activations and use bfloat16."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from llmc.inputs.precision import Precision
 from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout
 from llmc.targets.openvino.rules import RULES
 
-# Added to the score of a hidden key. The first leaves room for the score itself inside float16's range.
+# Added to the score of a masked key. The first leaves room for the score itself inside float16's range.
 MASKED_IN_FLOAT16, MASKED_IN_FLOAT32 = -30_000.0, -1e30
 
 _CACHE_PROPERTY = {"fp32": "f32", "fp16": "f16", "int8": "u8"}
@@ -26,7 +26,7 @@ CAPABILITIES = Capabilities(
 
 
 def runtime_options(options: ExportOptions, program: Program) -> dict[str, str]:
-    """The properties that a graph carries in its own file, for applications that set none."""
+    """Returns the properties that a graph carries in its own file, for applications that set none."""
     precision = options.precision
     usual = "fp32" if precision == Precision.FP32 else "fp16"
     return {
@@ -36,21 +36,21 @@ def runtime_options(options: ExportOptions, program: Program) -> dict[str, str]:
 
 
 def variable_precision(options: ExportOptions) -> str:
-    """The precision of a whole model's KV cache in llmc's engine."""
+    """Returns the precision of the stateful model's KV cache in llmc's engine."""
     return options.cache_precision or ("fp16" if options.precision.activation_bits == 8 else "fp32")
 
 
 def variable_layout(options: ExportOptions) -> StateLayout:
-    """How a whole model's variables hold the KV cache. The plugin finds the scales of an 8-bit one as it goes."""
+    """Returns how the stateful model holds its KV cache. The plugin computes an int8 cache's scales at run time."""
     dtype = CACHE_TYPES[variable_precision(options)]
     return StateLayout(dtype, in_place=True, grid=lambda _source: (1.0, 0))
 
 
 def device_properties(options: ExportOptions, program: Program) -> dict[str, dict[str, str]]:
-    """The properties that llmc's engine compiles with."""
+    """Returns the properties that llmc's engine compiles with."""
     precision, cache = options.precision, {"KV_CACHE_PRECISION": _CACHE_PROPERTY[variable_precision(options)]}
     if options.cache_precision == "int8":
-        # Scales by channel would round a block's earlier keys again at every step, so going back could not be exact.
+        # Scales by channel would round a block's earlier keys again at every step, so rewinding could not be exact.
         cache["KEY_CACHE_QUANT_MODE"] = "BY_TOKEN"
     return {
         "cpu": {"INFERENCE_PRECISION_HINT": "f32", **runtime_options(options, program), **cache},
@@ -72,6 +72,6 @@ def computes(precision: Precision, weight_format: str = "int4") -> str:
 
 
 def _activation_block(program: Program) -> int:
-    """Activations that share a scale. The CPU plugin silently stays in floats where it does not divide a group."""
+    """Returns how many activations share a scale. Unless that divides the group size, the CPU plugin uses floats."""
     weights = (node.weight for node in program.find("linear"))
     return math.gcd(64, *(weight.grid.group_size or 0 for weight in weights if isinstance(weight, QuantizedWeight)))

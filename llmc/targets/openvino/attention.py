@@ -24,5 +24,5 @@ def masked(builder: IrBuilder, node: Node, scores: Value, mask: Value) -> Value:
 
 
 def by_head(builder: IrBuilder, files: WeightFiles, weight: Weight) -> Value:
-    """A float32 weight with a value for each head, as [1, heads, 1, 1]."""
+    """Returns a float32 weight that has a value for each head, as [1, heads, 1, 1]."""
     return builder.stored(files.regions(weight)[0], (1, weight.rows, 1, 1))

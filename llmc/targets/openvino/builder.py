@@ -1,7 +1,7 @@
 """Writes OpenVINO's XML for a graph whose weights stay in their file.
 
-OpenVINO's own serializer writes a weights file for each graph, and takes each constant whole. Its reader infers every
-type and shape again, so only those of inputs and constants are written here.
+OpenVINO's own serializer writes a weights file for each graph, and needs each constant in memory. Its reader infers
+every type and shape again, so only those of inputs and constants are written here.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from llmc.targets.weight_files import Region
 
-FREE = -1  # a size that is known only at run time
+DYNAMIC = -1  # a size that is known only at run time
 
 ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "int64": "i64", "int32": "i32", "int8": "i8"}
 _OPSETS = {
@@ -52,7 +52,7 @@ class Literals:
 
 
 class IrBuilder:
-    """Asking twice for the same op on the same inputs gives one layer, so rules need not share their tables."""
+    """Builds one graph's XML. An op that is added twice with the same inputs becomes one layer."""
 
     def __init__(self, name: str, literals: Literals) -> None:
         self.name = name
@@ -82,15 +82,20 @@ class IrBuilder:
         attrs = {"element_type": element_type or ELEMENT_TYPES[region.dtype], "shape": tuple(shape or region.shape)}
         return self._layer("Const", (), attrs | {"offset": region.offset, "size": region.nbytes})
 
+    def dequantized(self, integers: Region, scales: Region, shape: Sequence[int], element_type: str) -> Value:
+        """Returns a float16 matrix of `shape`: [rows, columns], or [rows, groups, group size]."""
+        values = self.convert(self.stored(integers, shape, element_type), "f16")
+        return self.op("Multiply", values, self.stored(scales, (*shape[:-1], 1)))
+
     def convert(self, x: Value, element_type: str) -> Value:
         return self.op("Convert", x, destination_type=element_type)
 
     def decompress(self, x: Value) -> Value:
-        """To float32, marked so that a plugin keeps the narrow form in memory."""
+        """Converts to float32, marked as decompression so that a plugin keeps the float16 weights in memory."""
         return self._layer("Convert", [x], {"destination_type": "f32"}, extra=_DECOMPRESSION)
 
     def reshape(self, x: Value, *shape: int) -> Value:
-        """A size of 0 keeps the input's."""
+        """Reshapes `x`. A size of 0 copies the input's size on that axis."""
         return self.op("Reshape", x, self.constant(shape), special_zero=True)
 
     def transpose(self, x: Value, *order: int) -> Value:
@@ -122,11 +127,11 @@ class IrBuilder:
         return self.op("MatMul", a, b, name=name, transpose_a=False, transpose_b=transpose_b)
 
     def size(self, x: Value, axis: int) -> Value:
-        """int64 [1]"""
+        """Returns the size of an axis, as int64 [1]."""
         return self.gather(self.op("ShapeOf", x, output_type="i64"), self.constant([axis]))
 
     def xml(self, runtime_options: Mapping[str, str]) -> bytes:
-        """A plugin applies `runtime_options` unless the application sets them itself."""
+        """Returns the file's content. A plugin applies `runtime_options` unless the application sets them itself."""
         options = "".join(f"<{key} value={quoteattr(value)}/>" for key, value in runtime_options.items())
         lines = [
             '<?xml version="1.0"?>',
@@ -137,6 +142,9 @@ class IrBuilder:
             "</net>\n",
         ]
         return "\n".join(lines).encode()
+
+    def _label(self, kind: str, name: str) -> str:
+        return name or kind
 
     def _layer(
         self,
@@ -152,7 +160,7 @@ class IrBuilder:
         if key in self._known:
             return self._known[key]
         number, first = len(self._layers), len(inputs)
-        label = quoteattr(name if kind in ("Parameter", "Result") else f"{name or kind}_{number}")
+        label = quoteattr(name if kind in ("Parameter", "Result") else f"{self._label(kind, name)}_{number}")
         data = "".join(f' {field}="{_text(value)}"' for field, value in attrs.items())
         names = f' names="{tensor}"' if tensor else ""
         ins = "".join(f'<port id="{port}"/>' for port in range(first))
@@ -171,5 +179,5 @@ class IrBuilder:
 
 def _text(value: Any) -> str:
     if isinstance(value, tuple):
-        return ",".join("?" if size == FREE else str(size) for size in value)
+        return ",".join("?" if size == DYNAMIC else str(size) for size in value)
     return str(value).lower() if isinstance(value, bool) else str(value)

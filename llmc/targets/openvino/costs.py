@@ -20,7 +20,7 @@ def xml_bytes(stage: Stage) -> int:
 
 
 def stage_memory(stage: Stage, float16_factor: float = 3.0) -> int:
-    """A static graph widens float16 weights at load, and a whole model does not."""
+    """Returns the memory to run a stage. Only a static graph converts float16 weights to float32 at load."""
     if stage.role == "embedding":
         return embedding_memory(stage, float16_factor)
     # The plugin repacks each matrix, and the pages of the mapped file stay resident beside the copy.

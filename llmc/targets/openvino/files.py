@@ -21,7 +21,7 @@ _ALLOCATOR_SLACK = 16 * MIB
 
 
 def ir_job(program: Program, files: WeightFiles, graphs: Mapping[str, GraphWriter], options: Mapping[str, str]) -> Job:
-    """`graphs` has the whole model once, and each stage in each of its shapes."""
+    """Returns the job. Its size assumes that `graphs` holds the whole model once, and each stage in each shape."""
     (weights,) = files.jobs()
     xml = sum(costs.xml_bytes(stage) * (len(stage.shapes) + 1) for stage in program.stages)
     return replace(

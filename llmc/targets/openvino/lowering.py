@@ -13,34 +13,34 @@ from llmc.targets.weight_files import WeightFiles
 
 
 class Cache(Protocol):
-    """How a graph learns about earlier tokens."""
+    """Supplies the positions and the KV cache, which static and stateful graphs hold differently."""
 
     def positions(self) -> Value:
-        """Integers [batch, tokens]."""
+        """Returns the tokens' positions, as integers [batch, tokens]."""
 
     def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
-        """The step's queries over the cache and the step's own keys and values, all with the heads first."""
+        """Returns attention over the KV cache and the step's own tokens. Tensors are [batch, heads, tokens, size]."""
 
 
 @dataclass
 class Lowering(OnDemandLowering[Value]):
-    """One OpenVINO graph in the making. `cache` supplies what depends on the graph's interface."""
+    """The state of lowering one graph, which every rule receives."""
 
     builder: IrBuilder
     files: WeightFiles
     cache: Cache
-    static_steps: bool = False  # a fixed number of tokens, above one
+    static_steps: bool = False  # the graph takes a fixed number of tokens, and more than one
 
     def shaped(self, x: Value, shape: tuple[int, ...]) -> Value:
         return self.builder.reshape(x, 0, 0, *shape)
 
     def floats(self, weight: Weight, rank: int = 0) -> Value:
-        """A float weight, with leading axes of 1 up to `rank`."""
+        """Returns a float weight, with leading axes of 1 up to `rank`."""
         shape = (1,) * (rank - len(weight.shape)) + weight.shape
         stored = self.builder.stored(self.files.regions(weight)[0], shape)
         return self.builder.decompress(stored) if weight.bits == 16 else stored
 
     def rows(self, table: Weight, indices: Value) -> Value:
-        """Rows of a float table. They are widened after the lookup, so the table itself never is."""
+        """Returns rows of a float table. Only the rows are converted to float32, never the whole table."""
         rows = self.builder.gather(self.builder.stored(self.files.regions(table)[0]), indices)
         return self.builder.convert(rows, "f32") if table.bits == 16 else rows

@@ -10,17 +10,26 @@ from llmc.targets.openvino.storage import stored_columns
 
 
 def linear(lowering: Lowering, node: Node) -> Value:
-    builder, weight, source = lowering.builder, node.weight, node.inputs[0]
+    builder, source = lowering.builder, node.inputs[0]
     x = lowering.value(source)
     if len(source.shape) > 1:  # the compressed kernels take three axes at most
-        x = builder.reshape(x, 0, -1, weight.shape[1])
+        x = builder.reshape(x, 0, -1, node.weight.shape[1])
+    y = biased(lowering, node, product(lowering, node, x))
+    return builder.reshape(y, 0, -1, *node.shape) if len(source.shape) > 1 else y
+
+
+def product(lowering: Lowering, node: Node, x: Value) -> Value:
+    """Returns `x` times the linear node's matrix, without its bias."""
+    builder, weight = lowering.builder, node.weight
     if padding := _padding(weight):
         before, after = builder.constant([0, 0, 0]), builder.constant([0, 0, padding])
         x = builder.op("Pad", x, before, after, pad_mode="constant")
-    y = builder.matmul(x, _matrix(lowering, weight), transpose_b=True, name=node.module)
-    if "bias" in node.weights:
-        y = builder.op("Add", y, lowering.floats(node.weights["bias"], rank=3))
-    return builder.reshape(y, 0, -1, *node.shape) if len(source.shape) > 1 else y
+    return builder.matmul(x, _matrix(lowering, weight), transpose_b=True, name=node.module)
+
+
+def biased(lowering: Lowering, node: Node, y: Value) -> Value:
+    bias = node.weights.get("bias")
+    return y if bias is None else lowering.builder.op("Add", y, lowering.floats(bias, rank=3))
 
 
 def embedding(lowering: Lowering, node: Node) -> Value:
@@ -42,6 +51,5 @@ def _matrix(lowering: Lowering, weight: Weight) -> Value:
     columns, groups = stored_columns(weight), scales.shape[1]
     leading = (weight.rows, groups) if groups > 1 else (weight.rows,)
     element_type = "nf4" if weight.grid.normal_float else f"i{weight.bits}"
-    values = builder.convert(builder.stored(integers, (*leading, columns // groups), element_type), "f16")
-    values = builder.op("Multiply", values, builder.stored(scales, (*leading, 1)))
+    values = builder.dequantized(integers, scales, (*leading, columns // groups), element_type)
     return builder.convert(builder.reshape(values, weight.rows, columns) if groups > 1 else values, "f32")

@@ -35,7 +35,7 @@ def heads_first(lowering: Lowering, node: Node) -> Value:
 
 
 def _turned(lowering: Lowering, node: Node, x: Value) -> Value:
-    """x * cos + rotate_half(x) * sin, spelled as the plugins' fusion expects it."""
+    """Returns x * cos + rotate_half(x) * sin, in the pattern that the plugins fuse into one RoPE kernel."""
     builder, pairs = lowering.builder, node.weights["cos"].shape[1]
     halves = (lowering.rows(node.weights[role], lowering.cache.positions()) for role in ("cos", "sin"))
     cos, sin = (builder.unsqueeze(builder.concat([half, half], 2), 1) for half in halves)
@@ -45,6 +45,6 @@ def _turned(lowering: Lowering, node: Node, x: Value) -> Value:
 
 
 def _regrouped(builder: IrBuilder, x: Value, rows: int, columns: int) -> Value:
-    """The last axis, read as a matrix and transposed."""
+    """Returns `x` with its last axis read as a [rows, columns] matrix and transposed."""
     matrix = builder.reshape(x, 0, 0, 0, rows, columns)
     return builder.reshape(builder.transpose(matrix, 0, 1, 2, 4, 3), 0, 0, 0, rows * columns)

@@ -24,7 +24,7 @@ def _inverse_root(builder: IrBuilder, x: Value) -> Value:
 
 
 def _rms_norm(lowering: Lowering, node: Node) -> Value:
-    """Spelled as the plugins' fusion expects it."""
+    """Returns RMSNorm, in the pattern that the plugins fuse into one kernel."""
     builder, x = lowering.builder, lowering.value(node.inputs[0])
     squares = builder.op("Power", x, builder.scalar(2))
     mean = builder.op("ReduceMean", squares, builder.constant([-1]), keep_dims=True)

@@ -1,4 +1,4 @@
-"""The whole model with free sizes and its cache as state, in the form that OpenVINO's LLM optimizations look for."""
+"""Writes the whole model with dynamic shapes and a stateful KV cache, as OpenVINO's LLM optimizations expect it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from llmc.bundle.ports import Interface, PortEntry
 from llmc.bundle.state import State
 from llmc.compiler.ir import Node, Program
 from llmc.targets.openvino.attention import by_head, masked
-from llmc.targets.openvino.builder import FREE, IrBuilder, Value
+from llmc.targets.openvino.builder import DYNAMIC, IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
 
 def pageable(program: Program) -> bool:
-    """Whether OpenVINO's rewrite to paged attention is right for the model. It replaces the mask by a causal one."""
+    """Returns whether OpenVINO's rewrite to paged attention, which assumes a plain causal mask, suits the model."""
     layers = program.find("attention")
     return len({node.attrs["slot"] for node in layers}) == len(layers) and all(
         not (node.attrs["window"] or node.attrs["softcap"] or node.weights)
@@ -25,7 +25,7 @@ def pageable(program: Program) -> bool:
 
 
 def stateful_interface(whole: Interface, cuts_rows: bool) -> Interface:
-    """The same states, as variables with the ids that OpenVINO looks for. Each ring has a mask of its own."""
+    """Returns the interface with each state as a variable, named as OpenVINO expects. Each window gets its own mask."""
     inputs = [PortEntry("input_ids", "ids"), PortEntry("position_ids", "positions")]
     inputs += [PortEntry("first_kept", "first_kept")] if cuts_rows else []
     rings = {state.window: state.name for state in reversed(whole.states) if state.kind == "ring"}
@@ -63,13 +63,13 @@ class StateCache:
         self.builder, self.files, self.interface = builder, files, interface
         self.masked_score = masked_score
         names = interface.name("ids"), "attention_mask", interface.name("positions")
-        self.ids, self.live, self._positions = (builder.input(name, "i64", (FREE, FREE)) for name in names)
-        self._beams = builder.input("beam_idx", "i32", [FREE])
-        self.shared_slots: set[int] = set()  # those that several layers keep
+        self.ids, self.live, self.position_ids = (builder.input(name, "i64", (DYNAMIC, DYNAMIC)) for name in names)
+        self._beams = builder.input("beam_idx", "i32", [DYNAMIC])
+        self.shared_slots: set[int] = set()  # KV caches that several layers share
         self._appended: dict[str, Value] = {}
 
     def positions(self) -> Value:
-        return self._positions
+        return self.position_ids
 
     def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
         builder, scale = self.builder, self.builder.scalar(node.attrs["scale"])
@@ -80,7 +80,8 @@ class StateCache:
         if not node.attrs["softcap"] and node.attrs["slot"] not in self.shared_slots:
             keys, values = (self._repeated(node, *pair) for pair in zip(states, (keys, values), strict=True))
             return builder.op("ScaledDotProductAttention", query, keys, values, bias, scale, *sinks, causal=False)
-        # No fused kernel takes these. Query heads that share a key head are stacked, so the cache is not repeated.
+        # No fused kernel has a soft cap or a shared cache.
+        # Query heads that share a key head are stacked, so the cache is not repeated.
         query = self._by_heads(builder.op("Multiply", query, scale), states[0].shape[0], node)
         scores = self._by_heads(builder.matmul(query, keys, transpose_b=True), node.shape[0], node)
         scores = masked(builder, node, scores, bias)
@@ -92,7 +93,7 @@ class StateCache:
         return self._by_heads(builder.matmul(shares, values), node.shape[0], node)
 
     def own_slots(self, x: Value, live: Value | None = None) -> Value:
-        """The columns of [batch, slots] that belong to the step's tokens: the last ones."""
+        """Returns the last columns of [batch, slots], which belong to the step's tokens."""
         builder = self.builder
         slots, one = builder.size(live or self.live, 1), builder.constant([1])
         return builder.op("Slice", x, builder.op("Subtract", slots, builder.size(self.ids, 1)), slots, one, one)
@@ -108,7 +109,7 @@ class StateCache:
         return self._appended[state.name]
 
     def _repeated(self, node: Node, state: State, x: Value) -> Value:
-        """Gives keys or values a head for each query head. The plugins fuse this away."""
+        """Repeats the keys or values for each query head (GQA). The plugins fuse this into attention."""
         builder, (heads, size) = self.builder, state.shape
         if heads == node.shape[0]:
             return x
@@ -120,18 +121,18 @@ class StateCache:
         builder, (heads, size), variable = self.builder, state.shape, self.interface.name("state_in", state)
         empty_shape = builder.concat([builder.size(self.ids, 0), *map(builder.constant, ([heads], [0], [size]))], 0)
         empty = builder.op("Broadcast", builder.scalar(0), empty_shape, name=variable, mode="numpy")
-        shape = (FREE, heads, FREE, size)
+        shape = (DYNAMIC, heads, DYNAMIC, size)
         past = builder.op("ReadValue", empty, variable_id=variable, variable_type="f32", variable_shape=shape)
         present = builder.concat([builder.gather(past, self._beams), new], -2)
         builder.op("Assign", present, variable_id=variable)
         return present
 
     def _bias(self, node: Node, state: State) -> Value:
-        """What is added to the scores, as [batch, 1 or heads, tokens, slots]: the mask, and ALiBi."""
+        """Returns what is added to the scores, as [batch, 1 or heads, tokens, slots]: the mask, and ALiBi."""
         builder, live = self.builder, self.live
         if state.kind == "ring":
-            live = builder.input(self.interface.name("mask", state), "i64", (FREE, FREE))
-        # Counting live slots gives each its position, wherever padding or forgotten tokens lie.
+            live = builder.input(self.interface.name("mask", state), "i64", (DYNAMIC, DYNAMIC))
+        # A slot's position is the count of unmasked slots up to it, wherever padding or rewound tokens lie.
         counts = builder.op("CumSum", live, builder.constant(1), exclusive=False, reverse=False)
         of_query, of_key = builder.unsqueeze(self.own_slots(counts, live), 1, 3), builder.unsqueeze(counts, 1, 2)
         present = builder.op("Greater", builder.unsqueeze(live, 1, 2), builder.constant(0))

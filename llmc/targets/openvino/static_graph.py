@@ -1,4 +1,4 @@
-"""The static graphs: the cache comes in, and the step's new keys and values go out."""
+"""Writes the static graphs, which take the KV cache as inputs and return the step's new keys and values."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def static_graph(
     y = builder.reshape(lowering.run(stage.graph, builder.unsqueeze(x, 0)), shape.tokens, stage.graph.output.size)
     builder.output(interface.main_output, y)
     for name, node in stage.graph.further_outputs.items():
-        # A layer of its own carries the name: the value may be another output too.
+        # The output gets a Reshape of its own to name, because the value may be another output too.
         port, sizes = value_port(name), builder.constant([shape.tokens, *node.shape])
         builder.output(port, builder.op("Reshape", lowering.named[name], sizes, name=port, special_zero=False))
 
@@ -48,9 +48,10 @@ class _ReturnedCache:
         return self.builder.unsqueeze(self.builder.input(name, "i32", [self.shape.tokens]), 0)
 
     def attend(self, node: Node, query: Value, key: Value, value: Value) -> Value:
-        """The cache and the step are multiplied apart and their scores joined, so the cache is never copied.
+        """Returns attention over the KV cache and the step's own tokens, without copying the cache.
 
-        Query heads that share a key head are stacked along the token axis, so it is never repeated either.
+        Each gets its own product, and only the scores are concatenated. Query heads that share a key head are stacked
+        along the token axis, so the cache is not repeated for them.
         """
         builder, states = self.builder, self.interface.states_in(node.attrs["slot"])
         tokens, cache = self.shape.tokens, states[0].slots(self.shape.cache)
@@ -80,7 +81,8 @@ class _ReturnedCache:
         # The same product, but as a MatMul of one row by one row the NPU's compiler fuses it, and then fails.
         single = tokens == 1 and heads == shared_heads
         from_step = builder.op("Multiply", on_step, value) if single else builder.matmul(on_step, value)
-        return unstacked(builder.op("Add", builder.matmul(on_past, past_value), from_step))
+        from_past = builder.matmul(on_past, past_value, transpose_b=states[1].transposed)
+        return unstacked(builder.op("Add", from_past, from_step))
 
     def _exchange(self, state: State, new: Value) -> tuple[Value, Value]:
         """Declares the state's input and output. Returns the cached part and the step's own, in float32."""
@@ -101,14 +103,17 @@ class _ReturnedCache:
         if state.name not in self._returned:
             self._returned.add(state.name)
             stored = stored if element_type == "f32" else builder.convert(stored, element_type)
-            # A layer of its own carries the name: `stored` may be another layer's output too.
+            # The output gets a Reshape of its own to name, because `stored` may be another output too.
             name, (heads, size) = self.interface.name("state_out", state), state.shape
-            shape = builder.constant([1, heads, self.shape.tokens, size])
+            tokens = self.shape.tokens
+            shape = builder.constant([1, heads, size, tokens] if state.transposed else [1, heads, tokens, size])
+            if state.transposed and tokens > 1:
+                stored = builder.transpose(stored, 0, 1, 3, 2)
             builder.output(name, builder.op("Reshape", stored, shape, name=name, special_zero=False))
         return past, new
 
     def _bias(self, node: Node, state: State) -> Value:
-        """What is added to the scores: the mask, and ALiBi."""
+        """Returns what is added to the scores: the mask, and ALiBi."""
         builder, shape = self.builder, (self.shape.tokens, state.slots(self.shape.cache) + self.shape.tokens)
         visible = builder.unsqueeze(builder.input(self.interface.name("mask", state), "f32", shape), 0, 1)
         mask = builder.op(

@@ -14,7 +14,7 @@ from llmc.targets.weight_files import Encoding, Region, WeightFiles
 class WeightsFile(WeightFiles):
     """One file for all stages, because a graph can name only one and the flexible graph reads every weight.
 
-    The flexible graph stacks matrices that the static graphs read one by one. Those refer into the stack.
+    The flexible graph stacks matrices that the static graphs read one by one. Each of those points at its rows.
     """
 
     def __init__(self, name: str, flexible: Program, static: Program) -> None:

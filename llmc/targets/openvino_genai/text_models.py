@@ -23,7 +23,7 @@ from llmc.units import MIB
 RUNTIME = "LLMPipeline"
 
 _NUMBERED_NAME = re.compile(r"[A-Za-z0-9]+_\d+(\.\d+)?")
-# Not `max_new_tokens`: the pipeline would let it run past the position tables.
+# `max_new_tokens` is left out, because the pipeline would then ignore `max_length`.
 _APPLIED = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("min_new_tokens", "max_length", "stop_strings", "eos_token_id"),
@@ -31,12 +31,17 @@ _APPLIED = (
 
 
 def conversion_memory(vocabulary: int) -> int:
-    """Fitted to BPE tokenizers of 49,152 and 128,000 tokens. The floor is OpenVINO's libraries, in two processes."""
+    """Returns the memory to convert a tokenizer. Fitted to BPE vocabularies of 49,152 and 128,000 tokens."""
     return max(165 * MIB, 2900 * vocabulary)
 
 
+def stop_tokens(text_folder: Path) -> list[int]:
+    ids = read_json_object(text_folder / GENERATION_CONFIG_NAME).get("eos_token_id")
+    return [ids] if isinstance(ids, int) else ids or []
+
+
 def write_generation_config(bundle: Path, folder: Path, context: int) -> None:
-    """`max_length` keeps the pipeline inside the position tables."""
+    """Writes the settings that the pipeline applies, with the context as `max_length`."""
     settings = applied_settings(bundle, RUNTIME, _APPLIED)
     settings["max_length"] = min(settings.get("max_length", context), context)
     if not settings.get("eos_token_id"):
@@ -70,7 +75,7 @@ def write_tokenizer(bundle: Path, folder: Path) -> None:
 
 
 def _renumber(model: Any) -> None:
-    """OpenVINO names nodes from a counter of the whole process, which would make equal exports differ."""
+    """Renumbers the nodes from 0. OpenVINO numbers them across the process, which would make equal exports differ."""
     for number, node in enumerate(model.get_ordered_ops()):
         if _NUMBERED_NAME.fullmatch(node.friendly_name):
             node.friendly_name = f"{node.get_type_name()}_{number}"

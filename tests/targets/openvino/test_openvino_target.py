@@ -16,7 +16,7 @@ from llmc.errors import UnsupportedError
 from llmc.runtime.engines.openvino import EMULATE_NPU, openvino
 from llmc.runtime.stages import StageRunner
 from tests.support.models import reference_logits, tiny_model
-from tests.support.openvino_graphs import kernels
+from tests.support.openvino_graphs import CpuAsNpu, kernels
 
 IDS = np.random.default_rng(0).integers(0, 300, 32).tolist()
 
@@ -118,7 +118,7 @@ def test_a_draft_gets_exactly_the_logits_of_single_steps_with_8_bit_activations(
 def test_a_static_step_keeps_integers_and_copies_no_cache(tmp_path, source):
     bundle = export(source, tmp_path / "out", precision="A16W4", shapes="1t200c")
     engine = llmc.load(bundle, threads=1, static=True).decoder.engine
-    request = engine.load(engine.target.stages[1].graphs[0], "cpu")._request
+    request = engine.load(engine.target.stages[1].graphs[0], "cpu")._requests[0].request
     assert kernels(request)["FullyConnected i4"] == 7
     cache_sized = {
         node.get_rt_info()["layerType"].astype(str)
@@ -158,24 +158,6 @@ def test_a_missing_npu_is_an_error_that_lists_the_devices(bundle_at, monkeypatch
         llmc.load(bundle_at("A16W4"), device="npu")
 
 
-class CpuAsNpu(openvino.Core):
-    """The CPU plugin under the NPU's name: its blobs stand in for ones that only the chip can import."""
-
-    def __init__(self):
-        super().__init__()
-        self.compiled = 0
-
-    def get_property(self, device, name):
-        return "4000"
-
-    def compile_model(self, model, device, properties):
-        self.compiled += 1
-        return super().compile_model(model, "CPU")
-
-    def import_model(self, blob, device):
-        return super().import_model(blob, "CPU")
-
-
 @pytest.mark.parametrize(
     ("chip", "intact", "notice"),
     [("npu4000", True, ""), ("npu3720", True, "--soc npu4000"), ("npu4000", False, "refused")],
@@ -188,7 +170,7 @@ def test_a_matching_blob_is_imported_and_otherwise_the_ir_is_compiled(
     expected = StageRunner(engine, stage).run(np.array(IDS[:9]))
     graphs = []
     for graph in stage.graphs:
-        blob = engine.load(graph, "cpu")._request.get_compiled_model().export_model().getvalue()
+        blob = engine.load(graph, "cpu")._requests[0].compiled.export_model().getvalue()
         (tmp_path / f"{graph.tokens}.blob").write_bytes(blob if intact else bytes(256))
         graphs.append(replace(graph, compiled={chip: str(tmp_path / f"{graph.tokens}.blob")}))
     engine._core = CpuAsNpu()

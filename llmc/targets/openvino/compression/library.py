@@ -27,9 +27,9 @@ class Compressed:
 
 
 def compress(fragment: Fragment, samples: Any, count: int) -> dict[Node, Compressed]:
-    """`samples` is an iterable, good for many passes, of one array [1, tokens, width] for each input."""
+    """Compresses a fragment. `samples` can be iterated many times, and gives [1, tokens, width] for each input."""
     nncf, grid = import_without_telemetry("nncf"), fragment.grid
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)  # `nncf.set_log_level` would also change shared handlers
     try:
         with redirect_stdout(io.StringIO()):  # its progress bars
             model = nncf.compress_weights(

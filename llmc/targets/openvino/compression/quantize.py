@@ -1,4 +1,4 @@
-"""The pass that stands in for `quantize` under `--method nncf`."""
+"""The pass that replaces `quantize` under `--method nncf`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def nncf_bytes(graph: Graph) -> int:
 
 @dataclass(frozen=True)
 class NncfQuantize(Quantize):
-    """NNCF's AWQ and scale estimation, to int4 or NF4, on the 4-bit matrices of the layers. The rest is rounded."""
+    """Runs NNCF's AWQ and scale estimation on the layers' 4-bit matrices. The other matrices are rounded to nearest."""
 
     normal_float: bool = False
 
@@ -123,7 +123,7 @@ def _compress_layer(parts: Sequence[Fragment], stream: Stream, folder: Path, nam
 
 @dataclass(frozen=True)
 class _Samples:
-    """One sample for each calibration sequence."""
+    """Returns one sample for each calibration sequence."""
 
     stream: Stream
     nodes: Sequence[Node]

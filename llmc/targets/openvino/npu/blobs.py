@@ -1,69 +1,80 @@
-"""The jobs that compile a stage for a chip."""
+"""The jobs that write the functions' graphs and compile them for each chip."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from llmc.bundle.ports import Interface
-from llmc.compiler.heap import release_memory
-from llmc.compiler.ir import Program, Stage
-from llmc.passes.merge_linears import merge_linears
-from llmc.shapes import Shape
-from llmc.targets.base import Job, graph_name
-from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
-from llmc.targets.openvino.files import GraphWriter, ir_job
+from llmc.bundle.functions import Function
+from llmc.targets.base import Job
 from llmc.targets.openvino.npu import costs
-from llmc.targets.openvino.npu.compiler import Compiler
-from llmc.targets.openvino.static_graph import static_graph
-from llmc.targets.openvino.storage import WeightsFile
-
-_WEIGHTS = "stage.bin"
+from llmc.targets.openvino.npu.compiler import PROPERTIES, Compiler, Source
+from llmc.targets.openvino.npu.folding import Folding, LoweredFunction
 
 
-def npu_graph(stage: Stage, merged: Stage, shape: Shape, interface: Interface) -> GraphWriter:
-    """Returns the writer of a static graph for the NPU.
+def function_entries(folding: Folding, chips: Sequence[str], path: Callable[[str], str]) -> dict[str, Function]:
+    """Returns the functions as the manifest lists them. `path` puts the target's folder before a file's name."""
+    return {
+        name: Function(
+            path(_graph_file(name)),
+            path(_constants_file(name)),
+            list(function.weights),
+            {chip: path(_blob_file(name, chip)) for chip in chips},
+        )
+        for name, function in folding.functions.items()
+    }
 
-    `merged` has the linears of one input stacked. Given two grouped matrices that read a single token, the compiler's
-    time grows with the square of their height: minutes for one layer of an 8B model.
+
+def graphs_job(folding: Folding) -> Job:
+    content: dict[str, bytes] = {}
+    for name, function in folding.functions.items():
+        content |= {_graph_file(name): function.xml, _constants_file(name): function.constants}
+    size = sum(map(len, content.values()))
+    return Job("functions", partial(_write, content), makes=tuple(content), size=size, work=0.01)
+
+
+def blob_jobs(folding: Folding, chips: Sequence[str], compiler: Compiler) -> list[Job]:
+    """Returns, for each chip, a job for each kind of layer, and one for the final norm and the head.
+
+    A job reads no weight, so its cached result also serves other models of the same architecture and ranges.
     """
-    return partial(static_graph, merged if shape.tokens == 1 else stage, shape, interface, MASKED_IN_FLOAT16)
+    layers = [kind for kind in folding.kinds if kind.is_layer and kind.functions]
+    batches = {kind.name: (kind.functions, min(kind.callers, costs.FLOAT16_VARIANTS)) for kind in layers}
+    rest = {name: item for kind in folding.kinds if not kind.is_layer for name, item in kind.functions.items()}
+    batches["head"] = rest, 1
+    return [_blob_job(title, *batch, chip, compiler) for title, batch in batches.items() for chip in chips]
 
 
-def compiled_shapes(stage: Stage) -> tuple[Shape, ...]:
-    """The other graphs stay on the CPU.
-
-    The embedding is a lookup, which the compiler would store as float16. The head's wide form serves scoring only, and
-    would store the head again.
-    """
-    return {"chunk": stage.shapes, "head": (Shape(1, 0),)}.get(stage.role, ())
-
-
-def blob_name(stage: Stage, shape: Shape, chip: str) -> str:
-    return f"{chip}/{graph_name(stage, shape.tokens, shape.cache)}.blob"
-
-
-def blob_job(stage: Stage, interface: Interface, chip: str, compiler: Compiler) -> Job:
-    """It writes an IR of the stage alone, so it needs no copy of the bundle's weights, and is cached by itself."""
-    stage = replace(stage, shapes=compiled_shapes(stage))
+def _blob_job(
+    title: str, functions: Mapping[str, LoweredFunction], variants: int, chip: str, compiler: Compiler
+) -> Job:
+    sources = [Source(_graph_file(name), _constants_file(name), _blob_file(name, chip)) for name in functions]
+    cost = costs.compile_cost((function.graph, function.shape) for function in functions.values())
     return Job(
-        f"{stage.name} for {chip}",
-        partial(_compile, stage, interface, chip, compiler),
-        makes=tuple(blob_name(stage, shape, chip) for shape in stage.shapes),
+        f"{title} for {chip}",
+        partial(compiler.compile, chip, sources, PROPERTIES),
+        makes=tuple(source.blob for source in sources),
+        needs=tuple(file for source in sources for file in (source.graph, source.constants)),
         isolated=True,
-        memory=costs.memory(stage),
-        size=sum(costs.size(stage, shape) for shape in stage.shapes),
-        work=costs.seconds(stage) * len(stage.shapes),
+        memory=cost.memory,
+        size=variants * cost.size,
+        work=variants * cost.seconds,
     )
 
 
-def _compile(stage: Stage, interface: Interface, chip: str, compiler: Compiler, folder: Path) -> None:
-    shapes = {f"{graph_name(stage, shape.tokens, shape.cache)}.xml": shape for shape in stage.shapes}
-    alone = Program((stage,))
-    merged = alone.map_graphs(merge_linears)
-    graphs = {name: npu_graph(stage, merged.stages[0], shape, interface) for name, shape in shapes.items()}
-    ir_job(alone, WeightsFile(_WEIGHTS, merged, alone), graphs, {}).run(folder)
-    release_memory()
-    for name, shape in shapes.items():
-        compiler.compile(chip, folder, name, _WEIGHTS, blob_name(stage, shape, chip))
+def _graph_file(name: str) -> str:
+    return f"functions/{name}.xml"
+
+
+def _constants_file(name: str) -> str:
+    return f"functions/{name}.bin"
+
+
+def _blob_file(name: str, chip: str) -> str:
+    return f"{chip}/{name}.blob"
+
+
+def _write(content: Mapping[str, bytes], folder: Path) -> None:
+    for file, data in content.items():
+        (folder / file).write_bytes(data)

@@ -1,37 +1,36 @@
-"""What choosing one of Intel's NPUs changes in an export."""
+"""Intel's NPUs: the options, weight formats and verification of an export that names one with --soc."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from llmc.bundle.ports import Interface
+from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
-from llmc.compiler.pipeline import Pass
 from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
-from llmc.passes.half_safety import HalfSafety
-from llmc.passes.staging import Chunk
-from llmc.shapes import Shape
-from llmc.targets.base import Checking, Job
-from llmc.targets.openvino.npu.blobs import blob_job, blob_name, compiled_shapes
+from llmc.targets.base import Checking
+from llmc.targets.openvino.npu import costs
 from llmc.targets.openvino.npu.compiler import Compiler
+from llmc.units import MIB
 
 CHIPS = ("npu3720", "npu4000", "npu5010")
 
-# The compiler would take these too, and compute them in float16 without a word.
+# The compiler would accept these precisions too, and silently compute them in float16.
 _INSTEAD = {Precision.FP32: Precision.FP16, Precision.A8W4: Precision.A16W4, Precision.A8W8: Precision.A16W8}
-_AUTO_LAYERS = 6  # keeps each compile short, so that jobs spread evenly and a failure loses little
+# Emulation widens every matrix at every step, so it is slow and takes much memory.
+_EMULATED_WEIGHTS, _EMULATION_ROOM = 2**30, 2048 * MIB
 
 
 class Npu:
-    """Making one refuses an export that could not be compiled."""
+    """The chosen chips and their compiler. The constructor refuses options that cannot be compiled."""
 
     def __init__(self, options: ExportOptions, chips: Sequence[str]) -> None:
         self.chips = chips
+        self._emulation_room = options.max_memory // 2 if options.max_memory else _EMULATION_ROOM
         if nearest := _INSTEAD.get(options.precision):
             raise UnsupportedError(
                 f"{chips[0]} keeps activations in float16, so it has no precision {options.precision}. "
@@ -50,31 +49,39 @@ class Npu:
             self.compiler = Compiler(None, "missing")
 
     def narrow(self, capabilities: Capabilities) -> Capabilities:
-        """The compiler makes a product of every group, so small groups cost time, size and speed."""
+        """Returns what the chips can take. Each group is a matrix product of its own, so 128 is preferred."""
         return replace(
             capabilities,
             groups={4: (128, 64, 32, 256, 512, 1024, None), 8: (None,)},
-            most_scales=2**16,
             float_bits=(16,),
             short_groups=False,
             half_activations=True,
+            folds_layers=True,
             normal_float_groups=() if "npu3720" in self.chips else (None,),
         )
 
-    def passes(self, usual: Sequence[Pass]) -> list[Pass]:
-        staging = (replace(step, auto_layers=_AUTO_LAYERS) if isinstance(step, Chunk) else step for step in usual)
-        return [HalfSafety(), *staging]
+    def emulation_memory(self, stage: Stage) -> int:
+        """Returns what emulating the stage adds to the closing check's memory, or 0 if there is no room to."""
+        needed = costs.emulation_memory(stage)
+        return needed if needed <= self._emulation_room else 0
 
-    def blobs(self, stage: Stage, shape: Shape) -> dict[str, str]:
-        return {chip: blob_name(stage, shape, chip) for chip in self.chips if shape in compiled_shapes(stage)}
-
-    def jobs(self, program: Program, interfaces: Mapping[str, Interface]) -> list[Job]:
-        stages = filter(compiled_shapes, program.stages)
-        return [blob_job(stage, interfaces[stage.name], chip, self.compiler) for stage in stages for chip in self.chips]
-
-    def checking(self, usual: Checking) -> Checking:
+    def checking(self, usual: Checking, program: Program, entry: TargetEntry) -> Checking:
+        """Returns a check in the plugin's CPU mode. A large model has each function emulated once, if it fits."""
+        small, skipped = sum(stage.elements for stage in program.stages) <= _EMULATED_WEIGHTS, []
+        emulated: set[str] = set()
+        for stage, listed in zip(program.stages, entry.stages, strict=True):
+            called = {call.function for graph in listed.graphs for call in graph.calls}
+            if costs.emulation_memory(stage) <= self._emulation_room and (small or not called <= emulated):
+                emulated |= called
+            elif called:
+                skipped.append(stage.name)
         note = (
             f"The blobs for {', '.join(self.chips)} were only compiled, not run. Their graphs were run in float32, "
             "by the CPU mode of OpenVINO's NPU plugin."
         )
-        return replace(usual, device="npu-on-cpu", note=note)
+        if skipped:
+            note += (
+                f" To save time and memory, {len(skipped)} of {len(entry.stages)} stages ran as portable graphs "
+                "instead. `LLMC_EMULATE_NPU=1 llmc verify --device npu` emulates every stage."
+            )
+        return replace(usual, device="npu-on-cpu", note=note, cpu_stages=tuple(skipped))

@@ -1,6 +1,6 @@
 """Runs in the interpreter that has Intel's NPU compiler, where llmc is not installed.
 
-    python - CHIP PROPERTIES_JSON [GRAPH.xml WEIGHTS.bin OUTPUT.blob]
+    python - CHIP PROPERTIES_JSON [GRAPH.xml CONSTANTS.bin OUTPUT.blob ...]
 
 Without files it compiles a one-op model, to show that the compiler is there. Its last line gives the versions.
 """
@@ -18,14 +18,14 @@ def main(chip: str, properties: str, *files: str) -> None:
 
     core = openvino.Core()
     core.set_property("NPU", {"NPU_COMPILER_TYPE": "PLUGIN"})
-    if files:
-        model = core.read_model(files[0], files[1])
-    else:
+    settings = {"NPU_PLATFORM": chip, **json.loads(properties)}
+    if not files:
         x = openvino.opset13.parameter([1, 16], openvino.Type.f32)
-        model = openvino.Model([openvino.opset13.relu(x)], [x])
-    compiled = core.compile_model(model, "NPU", {"NPU_PLATFORM": chip, **json.loads(properties)})
-    if files:
-        Path(files[2]).write_bytes(compiled.export_model().getbuffer())
+        core.compile_model(openvino.Model([openvino.opset13.relu(x)], [x]), "NPU", settings)
+    for start in range(0, len(files), 3):
+        graph, constants, blob = files[start : start + 3]
+        content = core.compile_model(core.read_model(graph, constants), "NPU", settings).export_model()
+        Path(blob).write_bytes(content.getbuffer())
     major, minor = divmod(core.get_property("NPU", "NPU_COMPILER_VERSION"), 2**16)
     print(f"\nllmc-npu: {major}.{minor} (OpenVINO {openvino.__version__.partition('-')[0]})", flush=True)
 

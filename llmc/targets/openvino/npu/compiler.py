@@ -10,17 +10,22 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from llmc.errors import Error, UnsupportedError
 
 VARIABLE = "LLMC_NPU_PYTHON"
 
-# What OpenVINO's own pipeline for language models asks for: the arithmetic inside norms stays in float32.
-PROPERTIES = {"NPU_COMPILATION_MODE_PARAMS": "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm"}
+# OpenVINO's own pipeline for language models sets the same. The first keeps the arithmetic inside norms in float32.
+# The second makes the chip multiply by the integers of a weight that is an input, without widening it first.
+PROPERTIES = {
+    "NPU_COMPILATION_MODE_PARAMS": "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm",
+    "NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES",
+}
 
 _SCRIPT = Path(__file__).with_name("compile_script.py")
 _DONE = "llmc-npu: "
@@ -35,7 +40,15 @@ Or leave out --soc: the device then compiles the graphs when it loads them."""
 
 
 class _ScriptError(Exception):
-    """The message completes "It ..."."""
+    """The compiler's process failed. The message is the rest of a sentence that starts with "It"."""
+
+
+class Source(NamedTuple):
+    """The files of one compile."""
+
+    graph: str
+    constants: str
+    blob: str
 
 
 @dataclass(frozen=True)
@@ -49,38 +62,49 @@ class Compiler:
         python = _program(named) if named else None
         if named and not python:
             raise UnsupportedError(
-                f"--soc {chip} needs Intel's NPU compiler, and {VARIABLE} is {named!r}, which is no program. {_WAYS}"
+                f"--soc {chip} needs Intel's NPU compiler, and {VARIABLE} is {named!r}, which is not a program. {_WAYS}"
             )
         try:
-            return cls(python, _run_script(python or sys.executable, chip, (), None, _PROBE_SECONDS))
+            return cls(python, _run_script(python or sys.executable, chip, PROPERTIES, (), None, _PROBE_SECONDS))
         except _ScriptError as error:
             found = f"{VARIABLE} ({named}) has none that works. It {error}\n" if named else "this Python has none. "
             raise UnsupportedError(f"--soc {chip} needs Intel's NPU compiler, and {found}{_WAYS}") from None
 
-    def compile(self, chip: str, folder: Path, graph: str, weights: str, blob: str) -> None:
-        """File names are relative to `folder`, so they mean the same to a Windows program."""
+    def compile(self, chip: str, sources: Sequence[Source], properties: Mapping[str, str], folder: Path) -> None:
+        """Compiles the sources in one process. Their paths are relative to `folder`, so they also work under Wine."""
         # A cluster's machine may keep its compiler elsewhere.
         python = _program(os.environ.get(VARIABLE, "")) or self.python or sys.executable
+        for source in sources:
+            (folder / source.blob).parent.mkdir(exist_ok=True)
+        files = [file for source in sources for file in source]
         try:
-            version = _run_script(python, chip, (graph, weights, blob), folder, None)
+            version = _run_script(python, chip, properties, files, folder, None)
         except _ScriptError as error:
+            failed = next((source for source in sources if not (folder / source.blob).exists()), sources[-1])
             raise Error(
-                f"Intel's NPU compiler could not compile {graph}. It {error}\n"
-                "Try more --chunks, other --shapes, or --group-size channel. Finished jobs are kept."
+                f"Intel's NPU compiler could not compile {Path(failed.graph).stem}. It {error}\n"
+                "Try other --shapes, or another --group-size. Finished jobs are kept."
             ) from None
         if version != self.version:
             raise Error(f"{python} has NPU compiler {version}, and the export began with {self.version}. Use one only.")
 
 
 def _program(name: str) -> str | None:
-    """As an absolute path, because each job runs in a folder of its own."""
+    """Returns the program's absolute path, because each job runs in a folder of its own. None if it is not found."""
     found = shutil.which(os.path.expanduser(name))  # noqa: PTH111 (a Path would drop a leading "./")
     return found and str(Path(found).absolute())
 
 
-def _run_script(python: str, chip: str, files: Sequence[str], folder: Path | None, seconds: float | None) -> str:
-    """Returns the compiler's version."""
-    command = [python, "-", chip.removeprefix("npu"), json.dumps(PROPERTIES), *files]
+def _run_script(
+    python: str,
+    chip: str,
+    properties: Mapping[str, str],
+    files: Sequence[str],
+    folder: Path | None,
+    seconds: float | None,
+) -> str:
+    """Runs compile_script.py, and returns the compiler's version."""
+    command = [python, "-", chip.removeprefix("npu"), json.dumps(properties), *files]
     # Pipes, because Python does not start under Wine when its output is a file.
     pipe, lines = subprocess.PIPE, deque[str](maxlen=_LOG_LINES)
     try:

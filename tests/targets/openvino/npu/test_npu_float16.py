@@ -8,9 +8,8 @@ import pytest
 
 import llmc
 from llmc.errors import UnsupportedError
+from llmc.passes.half_safety import safety
 from llmc.runtime.engines.openvino import EMULATE_NPU
-from llmc.targets.openvino.npu import Npu
-from llmc.targets.openvino.npu.compiler import Compiler
 from tests.support.half_device import (
     HUGE_TOKEN,
     altered,
@@ -18,6 +17,7 @@ from tests.support.half_device import (
     huge_embedding,
     huge_residual,
     one_huge_token,
+    skip_the_compiler,
     slow_channel_biases,
     squares_overflow,
 )
@@ -28,9 +28,7 @@ IDS = [HUGE_TOKEN, 250, 3, 99, 0, 141, 42, 42, 7, 280, 64, 5, 201, 33, 120, 9, 7
 
 @pytest.fixture
 def export(tmp_path, monkeypatch):
-    monkeypatch.setattr(Compiler, "find", lambda chip: Compiler(None, "none"))
-    monkeypatch.setattr(Npu, "jobs", lambda *_: [])
-    monkeypatch.setattr(Npu, "blobs", lambda self, stage, shape: {})
+    skip_the_compiler(monkeypatch)
 
     def run(model, **options):
         defaults = {"precision": "FP16", "socs": ["npu4000"], "shapes": "8t32c", "chunks": 2, "verify": False}
@@ -75,6 +73,20 @@ def test_a_model_that_breaks_in_float16_is_right_once_rescaled(tmp_path, export,
     assert error(half_logits(safe, IDS), expected) < 0.01
     assert error(llmc.load(safe, threads=1).logits(IDS), expected) < 0.01
     assert findings(safe)[remedy]
+
+
+def test_layers_share_their_factors_so_that_few_functions_remain(tmp_path, export, monkeypatch):
+    def growing_residual(weights):
+        for layer in range(6):
+            weights[f"model.layers.{layer}.mlp.down_proj.weight"] *= 100 * 2**layer
+
+    model = altered(tmp_path, growing_residual, num_hidden_layers=6)
+    shared = export(model)
+    monkeypatch.setattr(safety, "uniform_rescaling", safety.Rescaling)
+    separate, expected = export(model), reference_logits(model, IDS)
+    few, many = (len(list(bundle.glob("openvino/functions/layer*.xml"))) for bundle in (shared, separate))
+    assert few <= 2 and many >= 5
+    assert error(half_logits(shared, IDS), expected) < 1.1 * error(half_logits(separate, IDS), expected) < 0.02
 
 
 def test_without_calibration_text_random_tokens_find_the_overflow(tmp_path, export, caplog):

@@ -11,7 +11,7 @@ from llmc.errors import Error, UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.passes.quantize.formats import choose_format
 from llmc.targets.openvino import TARGET
-from llmc.targets.openvino.npu.compiler import VARIABLE, Compiler
+from llmc.targets.openvino.npu.compiler import VARIABLE, Compiler, Source
 from tests.support.models import tiny_model
 
 
@@ -27,7 +27,11 @@ def export(model, **options):
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [(None, "no program"), ("echo No module named openvino; exit 1", "No module named"), ("true", "none that works")],
+    [
+        (None, "not a program"),
+        ("echo No module named openvino; exit 1", "No module named"),
+        ("true", "none that works"),
+    ],
 )
 def test_without_a_compiler_the_export_is_refused_before_the_model_is_opened(tmp_path, monkeypatch, body, cause):
     monkeypatch.setenv(VARIABLE, program(tmp_path / "python", body) if body else str(tmp_path / "absent"))
@@ -57,9 +61,9 @@ def test_a_precision_that_the_chip_would_change_is_refused(tmp_path, precision, 
 
 
 @pytest.mark.parametrize(
-    ("shape", "group"), [((576, 576), 64), ((2048, 2048), 128), ((14336, 4096), 1024), ((64, 172), None)]
+    ("shape", "group"), [((576, 576), 64), ((2048, 2048), 128), ((14336, 4096), 128), ((64, 172), None)]
 )
-def test_groups_grow_with_the_matrix(monkeypatch, shape, group):
+def test_every_matrix_gets_groups_of_128_if_they_divide_it(monkeypatch, shape, group):
     monkeypatch.setattr(Compiler, "find", lambda chip: Compiler(None, "none"))
     capabilities = TARGET(ExportOptions(model="any", targets=["openvino"], socs=["npu4000"])).capabilities()
     weight = StoredWeight("weight", shape, None, str)
@@ -72,11 +76,11 @@ def test_a_relative_interpreter_still_works_from_a_jobs_folder(tmp_path, monkeyp
     (tmp_path / "job").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(VARIABLE, "./my python")
-    Compiler.find("npu4000").compile("npu4000", tmp_path / "job", "a.xml", "a.bin", "a b.blob")
+    Compiler.find("npu4000").compile("npu4000", [Source("a.xml", "a.bin", "a b.blob")], {}, tmp_path / "job")
     assert (tmp_path / "job" / "a b.blob").exists()
 
 
 def test_a_compiler_that_changed_during_the_export_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, program(tmp_path / "python", "echo 'llmc-npu: 9.0'"))
     with pytest.raises(Error, match=r"compiler 9\.0, and the export began with 8\.4"):
-        Compiler(None, "8.4").compile("npu4000", tmp_path, "a.xml", "a.bin", "a.blob")
+        Compiler(None, "8.4").compile("npu4000", [Source("a.xml", "a.bin", "a.blob")], {}, tmp_path)
