@@ -151,7 +151,9 @@ class OpenVinoEngine(Engine):
 
     def _on_emulated_npu(self, source: GraphFile | Function) -> Any:
         self._core.set_property("CPU", self._properties("cpu"))
-        return self._core.compile_model(self._read_source(source), "NPU", _EMULATION)
+        # A function stays one graph, as on a chip. The plugin's partitioner gives wrong results for some functions.
+        whole = {"NPUW_ONLINE_PIPELINE": "NONE"} if isinstance(source, Function) else {}
+        return self._core.compile_model(self._read_source(source), "NPU", _EMULATION | whole)
 
 
 ENGINE = OpenVinoEngine

@@ -72,6 +72,7 @@ def test_all_layers_call_one_function_in_each_shape_and_it_holds_no_weights(bund
     ("family", "config", "options", "kinds"),
     [
         ("gemma2", {"sliding_window": 6, "num_hidden_layers": 4}, {}, 2),
+        ("llama", {"tie_word_embeddings": True, "initializer_range": 1.0}, {"rotate": True}, 1),
         pytest.param("gpt2", {}, {"precision": "A16W8"}, 1, marks=pytest.mark.full),
         pytest.param("qwen3", {"intermediate_size": 172}, {"precision": "FP16"}, 1, marks=pytest.mark.full),
         pytest.param("llama", {}, {"cache_precision": "int8", **TEXT}, 1, marks=pytest.mark.full),
