@@ -28,7 +28,7 @@ _TIMED = (
 
 def _released_source(workspace: Workspace) -> Path:
     folder = workspace.output(_RELEASE, fresh=True)
-    archive = subprocess.run(["git", "archive", _RELEASE, "llmc"], cwd=ROOT, check=True, capture_output=True).stdout
+    archive = subprocess.run(["git", "archive", _RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     return folder
