@@ -71,6 +71,8 @@ def save_tiny_model(model_type: str, folder: Path) -> tuple[list[int], np.ndarra
             tensor.normal_(0, 1 / 8)
         elif tensor.ndim < 2 and tensor.is_floating_point():
             tensor.add_(torch.randn_like(tensor), alpha=0.2 * (float(tensor.abs().mean()) or 1))
+        if name.endswith("A_log"):  # a recurrent state must last for many tokens, or a fault in it would not show
+            tensor.uniform_(-5, -2)
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     if model.config.model_type != config.model_type:  # a text tower saves only its own part

@@ -3,6 +3,7 @@
     python tools/random_checkpoint.py llama-3.2-3b /tmp/3b
     python tools/random_checkpoint.py llama-3.1-8b /tmp/8b --layers 2
     python tools/random_checkpoint.py qwen3-1.7b /tmp/qwen3 --config-only
+    python tools/random_checkpoint.py Qwen3-30B-A3B/config.json /tmp/moe --layers 2
 
 Such a model says nothing sensible, but costs the same time and memory to export as the real one.
 """
@@ -13,6 +14,7 @@ import argparse
 import itertools
 import json
 import math
+import re
 import zlib
 from functools import cache
 from pathlib import Path
@@ -95,13 +97,45 @@ _GEMMA4 = {
     "final_logit_softcapping": 30.0,
     "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
 }
+_QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+    **{f"linear_num_{part}_heads": 16 for part in ("key", "value")},
+    **{f"linear_{part}_head_dim": 128 for part in ("key", "value")},
+}
+_QWEN3_EXPERTS = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+_GRANITE_EXPERTS = {
+    "architectures": ["GraniteMoeForCausalLM"],
+    "vocab_size": 49155,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 131072,
+}
+_LFM2 = {
+    "vocab_size": 65536,
+    "max_position_embeddings": 128000,
+    "layer_types": ["full_attention" if layer in (2, 5, 8, 10, 12, 14) else "conv" for layer in range(16)],
+}
+_NORMS_ADD_ONE = ("gemma2", "gemma3_text", "qwen3_5", "qwen3_next")
 
 CONFIGS = {
+    "granite-3.1-1b-a400m": _config("granitemoe", (1024, 512, 24, 16, 8, 64), **_GRANITE_EXPERTS),
+    "lfm2-1.2b": _config("lfm2", (2048, 12288, 16, 32, 8, 64), **_LFM2),
     "llama-3.2-1b": _config("llama", (2048, 8192, 16, 32, 8, 64), **_llama3(32.0)),
     "llama-3.2-3b": _config("llama", (3072, 8192, 28, 24, 8, 128), **_llama3(32.0)),
     "llama-3.1-8b": _config("llama", (4096, 14336, 32, 32, 8, 128), **_llama3(8.0), tie_word_embeddings=False),
     "qwen3-0.6b": _config("qwen3", (1024, 3072, 28, 16, 8, 128), **_QWEN3),
     "qwen3-1.7b": _config("qwen3", (2048, 6144, 28, 16, 8, 128), **_QWEN3),
+    "qwen3-30b-a3b": _config("qwen3_moe", (2048, 6144, 48, 32, 4, 128), **_QWEN3, **_QWEN3_EXPERTS),
+    "qwen3.5-0.8b": _config("qwen3_5_text", (1024, 3584, 24, 8, 2, 256), **_QWEN3_5),
     "smollm2-135m": _config("llama", (576, 1536, 30, 9, 3, 64), **_SMOLLM2),
     "gemma-3-1b": _config("gemma3_text", (1152, 6912, 26, 4, 1, 256), **_GEMMA, architectures=["Gemma3ForCausalLM"]),
     "gemma-4-e2b": _config("gemma4_text", (1536, 6144, 35, 8, 1, 256), **_GEMMA, **_GEMMA4),
@@ -136,7 +170,7 @@ class Weight(NamedTuple):
 
 def list_weights(config: dict[str, Any]) -> list[Weight]:
     """Each product keeps its input's scale, and each layer adds little to the residual, so nothing overflows."""
-    if config["model_type"].startswith("gemma"):
+    if config["model_type"] not in ("llama", "qwen3") or not config.keys() >= {*_SIZE_KEYS, "tie_word_embeddings"}:
         return _weights_in_transformers(config)
     hidden, inner, _, heads, kv_heads, head_size = (config[key] for key in _SIZE_KEYS)
 
@@ -174,17 +208,40 @@ def _weights_in_transformers(config: dict[str, Any]) -> list[Weight]:
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    gain = 0.0 if config["model_type"] == "gemma3_text" else 1.0  # Gemma 3's norms add 1 to their weights
-    return [
-        Weight(name, tuple(tensor.shape), *((tensor.shape[1] ** -0.5, 0.0) if tensor.ndim == 2 else (0.1, gain)))
-        for name, tensor in model.state_dict().items()
-        if name != "lm_head.weight"
-    ]
+    gain = 0.0 if config["model_type"].startswith(_NORMS_ADD_ONE) else 1.0
+
+    def spread(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
+        if name.endswith("A_log"):  # a slow decay, so that a recurrent state lasts
+            return 0.5, -3.0
+        if name.endswith(("bias", "sinks")):
+            return 0.1, 0.0
+        return (shape[-1] ** -0.5, 0.0) if len(shape) > 1 else (0.1, 1.0 if "linear_attn" in name else gain)
+
+    tensors = {
+        id(tensor): (name, tuple(tensor.shape)) for name, tensor in reversed(model.state_dict(keep_vars=True).items())
+    }
+    return [Weight(name, shape, *spread(name, shape)) for name, shape in reversed(tensors.values())]
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Returns the language model's part of a config.json, as a float model."""
+    from transformers import PreTrainedConfig
+
+    config, _ = PreTrainedConfig.get_config_dict(path)
+    text = {key: config[key] for key in ("tie_word_embeddings",) if key in config} | config.get("text_config", config)
+    return {key: value for key, value in text.items() if key not in ("quantization_config", "auto_map", "_commit_hash")}
 
 
 def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     """Returns the config at another depth. Gemma 4's per-layer table keeps its size: each layer gets more."""
     changed = config | {"num_hidden_layers": layers}
+    for key, value in config.items():  # one entry for each layer, as in `layer_types`
+        if (
+            isinstance(value, list | str)
+            and len(value) == config["num_hidden_layers"]
+            and re.search("layer|pattern", key)
+        ):
+            changed[key] = (value * layers)[:layers]
     if "hidden_size_per_layer_input" in config:
         width = config["hidden_size_per_layer_input"] * config["num_hidden_layers"] // layers
         kinds = ["sliding_attention"] * (layers - 1) + ["full_attention"]
@@ -280,13 +337,18 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=str.lower, choices=CONFIGS)
+    parser.add_argument("model", help=f"a config.json, or one of {', '.join(CONFIGS)}")
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     parser.add_argument("--layers", type=int, help="this many layers, in place of the model's own number")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--config-only", action="store_true", help="write only config.json, enough for a dry run")
     options = parser.parse_args(arguments)
-    config = dict(CONFIGS[options.model])
+    if options.model.lower() in CONFIGS:
+        config = dict(CONFIGS[options.model.lower()])
+    elif Path(options.model).is_file():
+        config = read_config(Path(options.model))
+    else:
+        parser.error(f"{options.model} is neither a config.json nor one of {', '.join(CONFIGS)}")
     if options.layers is not None:
         if options.layers < 1:
             parser.error("--layers must be at least 1")

@@ -34,6 +34,7 @@ _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}  # the default h
 _SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
+_WITHIN_A_CHUNK = {"attention_chunk_size": 64}  # as with the released models, the context must fit in one
 _SECTIONS = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
 TWEAKS: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 64}
@@ -60,6 +61,8 @@ TWEAKS: dict[str, dict[str, Any]] = {
     },
     "lfm2": _CONVOLUTIONS,
     "lfm2_moe": _CONVOLUTIONS,
+    "llama4": {"text_config": _WITHIN_A_CHUNK},
+    "llama4_text": _WITHIN_A_CHUNK,
     "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 16},

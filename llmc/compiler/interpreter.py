@@ -8,10 +8,11 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from llmc.compiler import linalg
 from llmc.compiler.ir import MAIN, Graph, Node, Program, nodes_needed
-from llmc.compiler.weights import Weight
+from llmc.compiler.weights import Weight, slice_rows
 
 Observer = Callable[[Node, Tensor], Tensor | None]
 
@@ -32,7 +33,7 @@ class Batch:
     ) -> None:
         self.lengths = lengths
         self.held = held or {}
-        self.substitutes = substitutes or {}  # tables to look up in place of others
+        self.substitutes = substitutes or {}  # tables and stacks of experts to read in place of others
         self.device = device
         if positions is None:
             positions = torch.cat([torch.arange(start, start + length) for length in lengths])
@@ -65,6 +66,14 @@ class Batch:
         tiles = weight.tiles(max(weight.tile_rows, _PROJECTED_AT_ONCE // weight.shape[1]))
         parts = [linalg.linear(x, weight.read_rows(start, stop).to(self.device)) for start, stop in tiles]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def project_rows(self, x: Tensor, weight: Weight, start: int, stop: int) -> Tensor:
+        """Multiplies by one expert's rows of a stack, and reads no others."""
+        if weight in self.held:
+            return linalg.linear(x, self.held[weight][start:stop])
+        rows = slice_rows(self.substitutes.get(weight, weight), start, stop)
+        # A backward pass reads the expert again, rather than keep every expert until then.
+        return checkpoint(self.project, x, rows, use_reentrant=False) if x.requires_grad else self.project(x, rows)
 
 
 def evaluate(

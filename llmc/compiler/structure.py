@@ -87,6 +87,30 @@ def tail_inputs(graph: Graph) -> list[Node]:
     return [node for node in edge if node in varying and node not in tail]
 
 
+def routers(graph: Graph) -> set[Node]:
+    """Returns the nearest linear nodes that the scores of a top-k come from."""
+    found, pending = set(), graph.find("top_k")
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node.op == "linear":
+            found.add(node)
+        elif not (node.matrices or node.states or node.op.endswith("_norm")):
+            pending += set(node.inputs) - seen
+            seen.update(node.inputs)
+    return found
+
+
+def matrix_nodes(program: Program | Graph) -> list[Node]:
+    """Returns the nodes that multiply by a matrix: linears and experts."""
+    return [node for node in program.find() if node.traits.matrices]
+
+
+def active_elements(node: Node) -> int:
+    """Returns how many of a matrix node's weights one token is multiplied by."""
+    return node.weight.size // node.experts * (node.inputs[1].size if node.traits.routed else 1)
+
+
 def head_of(graph: Graph) -> Node:
     """Returns the linear node that makes the logits."""
     heavy = [node for node in _main_path(graph) if not node.traits.elementwise]

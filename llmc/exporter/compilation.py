@@ -11,7 +11,7 @@ from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.planning.run_memory import run_memory
-from llmc.exporter.targets import check_further_inputs, check_support
+from llmc.exporter.targets import check_further_inputs, check_layer_kinds, check_support
 from llmc.inputs.options import ExportOptions, PassSpec
 from llmc.passes.fuse import Fuse
 from llmc.passes.legalize import Legalize
@@ -87,6 +87,7 @@ def compile_program(
             float_program = program
     if last_run:
         custom.warn_of_idle(context.planning)  # before calibration, which may take hours
+    check_layer_kinds(program, targets)
     quantized = run_passes(program, passes[split:], context, dump)
     staged = [
         (target, run_target_passes(quantized, target, custom, context, dump.for_target(target.name)))

@@ -13,7 +13,7 @@ from typing import Any
 
 from llmc.bundle.manifest import FileEntry, Manifest, SourceModel, TargetEntry
 from llmc.bundle.towers import other_towers
-from llmc.compiler.structure import position_switch
+from llmc.compiler.structure import matrix_nodes, position_switch
 from llmc.compiler.weights import QuantizedWeight
 from llmc.compiler.work_cache import digest
 from llmc.exporter.calibration_set import DEFAULT_WINDOW
@@ -92,7 +92,7 @@ def _resolved_recipe(
     def declared(option: Option) -> Any:
         return file(option.of(options)) if option.file(options) else described(option.of(options))
 
-    matrices = [node.weight for node in compiled.quantized.find("linear") if node.layer is not None]
+    matrices = [node.weight for node in matrix_nodes(compiled.quantized) if node.layer is not None]
     grids = [item.grid for item in matrices if isinstance(item, QuantizedWeight)]
     sizes = Counter(grid.group_size or "channel" for grid in grids if grid.bits == options.precision.weight_bits)
     recipe: dict[str, Any] = {

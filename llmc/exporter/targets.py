@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program
 from llmc.errors import InputError, UnsupportedError
 from llmc.inputs.options import ExportOptions
+from llmc.passes.legalize import legalize
 from llmc.shapes import shapes_for_context
 from llmc.target_names import BUILT_IN_TARGETS
 from llmc.targets import find_target
 from llmc.targets.base import Target
 
 _MODULES_NAMED = 3
-_FEATURE_NAMES = {"alibi": "ALiBi"}
+_FEATURE_NAMES = {"alibi": "ALiBi", "channel_decay": "a decay for each channel"}
+_LAYER_KINDS = {
+    **dict.fromkeys(("expert_linear", "expert_sum"), "a mixture of experts"),
+    "causal_conv": "short convolutions",
+    "linear_attention": "linear attention or state-space layers",
+}
 
 
 def with_context_shapes(options: ExportOptions) -> ExportOptions:
@@ -55,6 +61,17 @@ def _chip_remedy(soc: str, chosen_chips: Sequence[str]) -> str:
     return f"--soc goes with {' or '.join(flag for flag, socs in chips.items() if socs)}."
 
 
+def check_layer_kinds(program: Program, targets: Sequence[Target]) -> None:
+    """Refuses the kinds of layer that a target lacks, before its passes meet them."""
+    problems: dict[str, list[str]] = defaultdict(list)
+    for target in targets if any(node.op in _LAYER_KINDS for node in program.find()) else ():
+        capabilities = target.capabilities()
+        for node in legalize(program, capabilities).find():
+            if node.op in _LAYER_KINDS and node.op not in capabilities.ops:
+                problems[f"{target.name}: it cannot run {_LAYER_KINDS[node.op]}"].append(node.where)
+    _refuse(problems)
+
+
 def check_support(programs: Sequence[tuple[Target, Program]]) -> None:
     """Raises one error that lists everything in the final programs that their targets do not support."""
     problems: dict[str, list[str]] = defaultdict(list)
@@ -63,6 +80,10 @@ def check_support(programs: Sequence[tuple[Target, Program]]) -> None:
         for node in program.find():
             if reason := _lack(node, capabilities) or target.objection(node):
                 problems[f"{target.name}: {reason}"].append(node.where)
+    _refuse(problems)
+
+
+def _refuse(problems: Mapping[str, list[str]]) -> None:
     if problems:
         lines = [f"  {problem} ({_some(list(dict.fromkeys(modules)))})" for problem, modules in problems.items()]
         raise UnsupportedError(

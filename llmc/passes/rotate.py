@@ -13,7 +13,7 @@ from torch import Tensor
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import head_of
-from llmc.compiler.weights import ComputedWeight, MappedWeight, QuantizedWeight, Weight
+from llmc.compiler.weights import ComputedWeight, ExpertwiseWeight, MappedWeight, QuantizedWeight, Weight
 
 log = logging.getLogger("llmc")
 
@@ -80,7 +80,8 @@ def _gain_between_rotations(gain: Tensor) -> Tensor:
 
 
 def _with_rotated_outputs(node: Node, function: Callable[[Tensor], Tensor]) -> Node:
-    return _with_changed(node, node.traits.rotation.writers, partial(ComputedWeight, function))
+    kind = partial(ExpertwiseWeight, experts=node.experts) if node.traits.routed else ComputedWeight
+    return _with_changed(node, node.traits.rotation.writers, partial(kind, function))
 
 
 def _with_changed(node: Node, roles: tuple[str, ...], change: Callable[[Weight], Weight]) -> Node:
@@ -160,9 +161,10 @@ def _residual_stream(graph: Graph) -> tuple[set[Node], Node | None]:
 
 
 def _scaled_operand(node: Node) -> Node | None:
-    if node.op in ("mul", "div") and node.inputs[1].op == "constant" and node.inputs[1].size == 1:
+    """Returns the operand that the node scales by one number a token, such as a shared expert's gate."""
+    if node.op in ("mul", "div") and node.inputs[1].size == 1:
         return node.inputs[0]
-    if node.op == "mul" and node.inputs[0].op == "constant" and node.inputs[0].size == 1:
+    if node.op == "mul" and node.inputs[0].size == 1:
         return node.inputs[1]
     return None
 

@@ -39,11 +39,16 @@ class Decoder(ABC):
         self._cached: list[int] = []  # truncated before a step and extended after it, so it is valid after an interrupt
         self._position_offset = 0  # the LongRoPE offset that the cached tokens were computed with
         self._checkpoints = Checkpoints()
+        declared = [*engine.target.static_states, *engine.target.interface.states]
+        self.recurs = any(state.kind == "recurrent" for state in declared)
         self._last_prompt: tuple[list[int], np.ndarray] | None = None
         self._lock = threading.RLock()
 
-    def prefill(self, prompt: list[int]) -> tuple[np.ndarray, int]:
-        """Returns the logits of a prompt's last token, and how many of its tokens came from the cache."""
+    def prefill(self, prompt: list[int], next_prompt: Sequence[int] = ()) -> tuple[np.ndarray, int]:
+        """Returns the logits of a prompt's last token, and how many of its tokens came from the cache.
+
+        `next_prompt` is a guess at the following one. A checkpoint is kept where the two diverge.
+        """
         with self._lock:
             common, last = self._usable_prefix(prompt), self._last_prompt
             # Reuse the logits: recomputing only the last token rounds differently, and could change the reply.
@@ -52,7 +57,8 @@ class Decoder(ABC):
             start = self._go_back(min(common, len(prompt) - 1))
             # Take a checkpoint where this prompt diverges from the cached text, since the next one may diverge there
             # too.
-            for fork in sorted({common, _common_length(self.likely_prompt, prompt)}) if self._forgets else ():
+            guesses = (_common_length(list(guess), prompt) for guess in (self.likely_prompt, next_prompt))
+            for fork in sorted({common, *guesses}) if self._forgets else ():
                 if start < fork < len(prompt):
                     self._run(prompt[:fork], len(self._cached), 1)
                     self._checkpoints.take(fork, self._states())
@@ -64,7 +70,14 @@ class Decoder(ABC):
     def logits(self, ids: list[int], keep: int) -> np.ndarray:
         """Returns the float32 logits of the last `keep` tokens of `ids`."""
         with self._lock:
-            return self._run(ids, self._go_back(min(self._usable_prefix(ids), len(ids) - keep)), keep)
+            known = len(ids) - keep
+            start = self._go_back(min(self._usable_prefix(ids), known))
+            # A recurrent state cannot take back a rejected draft, so it is copied before one.
+            if self.recurs and known and keep > 1:
+                if start < known:
+                    self._run(ids[:known], start, 1)
+                self._checkpoints.take(start := known, self._states(), temporary=True)
+            return self._run(ids, start, keep)
 
     def longest_draft(self, known: int) -> int:
         """Returns the most draft tokens to verify after `known` tokens. A draft never crosses LongRoPE's switch."""
@@ -96,7 +109,7 @@ class Decoder(ABC):
             if self.engine.manifest.position_offset(end) != self._position_offset:
                 end = self._go_back(0)
             states = self._saveable_states(end) if end else {}
-            earlier = {place: kept for place, kept in self._checkpoints.by_position.items() if place < end}
+            earlier = self._checkpoints.lasting(end)
 
             def snapshots() -> Iterator[tuple[int, str, np.ndarray]]:
                 yield from ((end, name, state.snapshot(end)) for name, state in states.items())

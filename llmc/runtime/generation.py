@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator, Set
+from collections.abc import Generator, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,6 +46,7 @@ class Request:
     vocab_size: int  # rows beyond the tokenizer's are never chosen
     sampler: Sampler
     draft: bool
+    next_prompt: Sequence[int] = ()  # a guess at a chat's next turn, whose template may rewrite this one's end
 
 
 class Generation(Iterator[Piece]):
@@ -104,7 +105,7 @@ def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats)
         began, known = time.perf_counter() - decoder.load_seconds, len(ids)
         prefill, draft = known == len(request.prompt), []
         if prefill:
-            logits, stats.reused_tokens = decoder.prefill(ids)
+            logits, stats.reused_tokens = decoder.prefill(ids, request.next_prompt)
         else:
             draft = drafter.propose(ids, min(decoder.longest_draft(known), end - known - 1)) if drafter else []
             logits = decoder.logits(ids + draft, len(draft) + 1)

@@ -48,6 +48,13 @@ class PromptEncoder:
             return self.check_ids(self.require_tokenizer().encode(text, special_tokens=False), shapes)
         return self.check_ids(prompt, shapes)
 
+    def next_turn(self, chat: Messages, tools: Tools | None) -> list[int]:
+        """Returns the ids of the chat after one more exchange, or none if its template refuses that."""
+        try:
+            return self.encode([*chat, {"role": "assistant", "content": "."}, {"role": "user", "content": "?"}], tools)
+        except InputError:
+            return []
+
     def check_ids(self, given: Any, shapes: Sequence[Shape] | None = None, may_be_empty: bool = False) -> list[int]:
         dimensions = getattr(given, "ndim", 1)
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable) or dimensions != 1:

@@ -137,6 +137,7 @@ class Session:
             vocab_size=self.tokenizer.vocab_size if self.tokenizer else self.vocab_size,
             sampler=Sampler(sampling, seed, bias_processors(self._defaults, ids), bans),
             draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
+            next_prompt=self._prompts.next_turn(prompt, tools) if self.decoder.recurs and is_chat(prompt) else (),
         )
         # A chat reply is decoded as a new text. Any other reply is decoded as a continuation of the prompt.
         writer = PieceWriter(self.tokenizer, self._check_stop_strings(stop), after=[] if is_chat(prompt) else ids)

@@ -98,6 +98,8 @@ class StageRunner:
         outputs = graph.run(new_rows, start, window.end - start, self.position_offset)
         for state, port in self._stored.items():
             self._buffers[state].store(outputs[port], start, window.end)
+        for declared in self.stage.interface.states if self._in_place else ():
+            self._buffers[declared.name].written(window.end)
         return {name: np.roll(rows, skip, 0) if skip else np.array(rows) for name, rows in self._results(outputs)}
 
     def _run_rows(self, inputs: Values, total: int, start: int) -> Values:

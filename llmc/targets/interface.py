@@ -54,7 +54,8 @@ def stage_interfaces(program: Program, layout: StateLayout) -> dict[str, Interfa
     states = _states(program, layout, shapes, max(shape.tokens for shape in shapes))
     if layout.in_place and any(state.kind != "append" for state in states):
         # With ring or recurrent states, a late step cannot move back over cached tokens, so its padding needs slots.
-        states = [replace(state, spare=max(shape.tokens for shape in shapes)) for state in states]
+        spare = max(shape.tokens for shape in shapes)
+        states = [state if state.kind == "recurrent" else replace(state, spare=spare) for state in states]
     by_slot = layout.in_place and _needs_slots(program, states)
     return {stage.name: _stage_interface(stage, layout, states, by_slot) for stage in program.stages}
 
@@ -80,6 +81,8 @@ def _states(program: Program, layout: StateLayout, shapes: Sequence[Shape], step
 
 
 def _state(node: Node, spec: StateSpec, layout: StateLayout, context: int, spare: int) -> State:
+    if spec.recurrent:  # in float32, because a rounding error would last as long as the state does
+        return State(f"{spec.role}_{node.attrs['slot']}", "recurrent", node.attrs["slot"], list(spec.shape), "float32")
     slot, (heads, size) = node.attrs["slot"], spec.shape
     state = State(
         f"{spec.role}_{slot}", "append", slot, [heads, layout.size(node) if layout.size else size], layout.dtype
@@ -106,9 +109,12 @@ def _stage_interface(stage: Stage, layout: StateLayout, declared: Sequence[State
     keepers = [node for node in graph if node.states]
     slots = {node.attrs["slot"] for node in keepers}
     states = [state for state in declared if state.slot in slots]
+    caches = [state for state in states if state.kind != "recurrent"]
     inputs = [PortEntry("hidden", "hidden") if graph.input.shape else PortEntry("ids", "ids")]
-    if any(node.traits.position_tables for node in graph) or (states and layout.in_place and not by_slot):
+    if any(node.traits.position_tables for node in graph) or (caches and layout.in_place and not by_slot):
         inputs.append(PortEntry("positions", "positions"))
+    if len(caches) < len(states):
+        inputs.append(PortEntry("count", "count"))
     if by_slot:
         inputs += _window_ports("slot", states)
     if not layout.in_place:
@@ -123,7 +129,7 @@ def _stage_interface(stage: Stage, layout: StateLayout, declared: Sequence[State
 
 def _window_ports(role: Role, states: Sequence[State]) -> list[PortEntry]:
     """Returns one port of this role for each distinct sliding window."""
-    first = {state.window: state.name for state in reversed(states)}
+    first = {state.window: state.name for state in reversed(states) if state.kind != "recurrent"}
     return [PortEntry(f"{role}_{window}" if window else role, role, first[window]) for window in sorted(first)]
 
 

@@ -42,6 +42,9 @@ class OnDemandLowering(Generic[Value]):
             self._values[node] = self.rules[node.op](self, node)
         return self._values[node]
 
+    def is_lowered(self, node: Node) -> bool:
+        return node in self._values
+
     def _lower(self, targets: list[Node]) -> None:
         for node in nodes_needed(targets, self._values):
             if node.op in ("add", "linear"):  # lowering these in order keeps the recursion shallow

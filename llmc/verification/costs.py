@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llmc.compiler.ir import Graph, Program, Stage
+from llmc.compiler.ir import Graph, Node, Program, Stage
 from llmc.compiler.structure import chain
 from llmc.shapes import Shape
 from llmc.targets.tables import large_tables, mapped_bytes
@@ -17,6 +17,7 @@ _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
 _LIVE_ACTIVATIONS = 10  # including freed ones that the allocator retains
 _TILE, _LIVE_TILES, _LIVE_COPIES = 2**22, 5, 3
+_SCAN_BLOCK = 256
 _SMALL_MODEL = 512 * MIB  # a model that fits in this is run whole, even if its stages would need less
 
 
@@ -76,7 +77,7 @@ def _static_memory(item: Lowered) -> int:
 def _streaming_memory(program: Program, tokens: int) -> int:
     """Returns the memory of transformers and the interpreter, which hold activations and one tile of a weight."""
     nodes = [node for graph in body_and_head(program)[0] for node in graph]
-    widest = max(node.shape[0] * tokens if node.op == "attention" else node.size for node in nodes)
+    widest = max(_working_elements(node, tokens) for node in nodes)
     # A matrix that was rotated or transposed is one tile, and is held beside its source.
     matrices = [weight for node in program.find() if node.traits.matrices for weight in node.matrices.values()]
     tiles = max(
@@ -86,6 +87,16 @@ def _streaming_memory(program: Program, tokens: int) -> int:
     return _FIXED + _FLOAT * (_LIVE_ACTIVATIONS * tokens * widest + tiles)
 
 
+def _working_elements(node: Node, tokens: int) -> int:
+    """Returns the largest value that computing the node takes, for one token."""
+    if node.op == "linear_attention":  # transformers pads to whole blocks, and relates each block's tokens in pairs
+        padded = -(-tokens // _SCAN_BLOCK) * _SCAN_BLOCK
+        return max(node.shape[0] * _SCAN_BLOCK, node.size, node.inputs[3].size) * padded // tokens
+    if node.traits.routed:
+        return node.shape[-1] * node.inputs[1].size
+    return node.shape[0] * tokens if node.op == "attention" else node.size
+
+
 def _cache_memory(graph: Graph, item: Lowered) -> int:
     positions = sum({window.shape.cache for window in probe_windows(item.target)})
-    return _FLOAT * positions * sum(state.source.size for node in graph for state in node.states)
+    return _FLOAT * sum(state.elements(positions) for node in graph for state in node.states)

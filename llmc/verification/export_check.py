@@ -17,6 +17,7 @@ from torch import Tensor
 from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Program
 from llmc.compiler.pipeline import Context
+from llmc.compiler.progress import Advance
 from llmc.compiler.trace import SourceNetwork
 from llmc.compiler.work_cache import digest
 from llmc.errors import QualityError
@@ -29,6 +30,7 @@ from llmc.verification.costs import runs_whole, whole_memory
 from llmc.verification.gates import check_kl, warn_of_large_loss
 from llmc.verification.interpreted import interpret
 from llmc.verification.lowering import Lowered, LoweringCheck, checking_of, probe_recorder, probe_windows
+from llmc.verification.near_ties import Routing, resolve_near_ties
 from llmc.verification.probe import sample_ids
 from llmc.verification.reference import Reference
 from llmc.verification.sample_reply import sample_reply
@@ -105,9 +107,9 @@ def _measure(subject: Subject, ids: Tensor, whole: dict[str, bool], context: Con
         states = model.run(ids[None], advance=lambda layers: advance(layers / model.layer_count))
         reference = Logits(states.final, model.vocabulary, model.logits)
         checked = subject.traced if subject.changed_by else subject.float_program
-        error = _distance(reference, interpret(checked, ids, advance))
+        error = _distance(reference, checked, ids, advance)
         if error > TRACE_TOLERANCE:
-            raise _wrong_program(subject, error, _distance(reference, interpret(subject.traced, ids)))
+            raise _wrong_program(subject, error, _distance(reference, subject.traced, ids))
         if subject.changed_by:
             reference = interpret(subject.float_program, ids, advance)
     release_memory()
@@ -123,9 +125,16 @@ def _measure(subject: Subject, ids: Tensor, whole: dict[str, bool], context: Con
     }
 
 
-def _distance(expected: Logits, actual: Logits) -> float:
+def _distance(expected: Logits, program: Program, ids: Tensor, advance: Advance = lambda _: None) -> float:
     """Returns the largest logit error of any token."""
-    return rms(logit_error(expected, actual).by_token().max()) if expected.columns == actual.columns else math.inf
+
+    def errors(routing: Routing) -> Tensor:
+        actual = interpret(program, ids, (lambda _: None) if routing.swaps else advance, routing=routing)
+        if expected.columns != actual.columns:
+            return torch.full(ids.shape, math.inf)
+        return logit_error(expected, actual).by_token()
+
+    return rms(resolve_near_ties(errors, TRACE_TOLERANCE)[0].max())
 
 
 def _wrong_program(subject: Subject, error: float, traced_error: float) -> QualityError:

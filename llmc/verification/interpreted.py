@@ -15,6 +15,7 @@ from llmc.compiler.structure import slice_head, split_sections
 from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.verification.comparison import Logits
 from llmc.verification.late_positions import Skip, run_with_skip
+from llmc.verification.near_ties import Routing
 
 
 class _Int8Batch(Batch):
@@ -35,10 +36,13 @@ def _rounded(x: Tensor) -> Tensor:
     return (x / scale).round() * scale
 
 
-def run(graph: Graph, x: Tensor, int8_block: int = 0, skip: Skip | None = None) -> Tensor:
+def run(
+    graph: Graph, x: Tensor, int8_block: int = 0, skip: Skip | None = None, routing: Routing | None = None
+) -> Tensor:
     """Returns the graph's output. With `int8_block`, it imitates an engine whose activations have 8 bits."""
     batch = _Int8Batch(len(x), int8_block) if int8_block else Batch([len(x)])
-    return run_with_skip(graph, x, batch, skip) if skip else run_graph(graph, x, batch)
+    observe = routing.observer(graph, x) if routing else None
+    return run_with_skip(graph, x, batch, skip, observe) if skip else run_graph(graph, x, batch, observe)
 
 
 def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:
@@ -49,12 +53,18 @@ def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:
     return body, [head]
 
 
-def interpret(program: Program, ids: Tensor, advance: Advance = lambda _: None, int8_block: int = 0) -> Logits:
+def interpret(
+    program: Program,
+    ids: Tensor,
+    advance: Advance = lambda _: None,
+    int8_block: int = 0,
+    routing: Routing | None = None,
+) -> Logits:
     """Returns the interpreter's logits for one sequence. `advance` gets fractions that add up to 1."""
     body, heads = body_and_head(program)
     x = ids
     for graph in body:
-        x = run(graph, x, int8_block)
+        x = run(graph, x, int8_block, routing=routing)
         advance(1 / len(body))
     return head_logits(heads, x, int8_block)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from llmc.bundle.manifest import GraphFile
-from llmc.compiler.interpreter import Batch, run_graph
+from llmc.compiler.interpreter import Batch, Observer, run_graph
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.ir.ops.attention import attention_scores
 from llmc.runtime.engines.base import Engine, LoadedGraph
@@ -68,11 +68,11 @@ class _ShiftedGraph:
         return self._graph.run(feed)
 
 
-def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip) -> Tensor:
+def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip, observe: Observer | None = None) -> Tensor:
     """Returns the interpreter's output with the same skip in positions as the engine gets."""
     batch.positions = skip.positions(len(x))
     if not (skip.leaves_gap and skip.by):
-        return run_graph(graph, x, batch)
+        return run_graph(graph, x, batch, observe)
     operands: dict[Node, Tensor] = {}
     last_reader = {item: node for node in graph.find("attention") for item in node.inputs}
 
@@ -84,7 +84,8 @@ def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip) -> Tensor:
                 del operands[item]
         if node in last_reader:
             operands[node] = value
-        return value
+        replacement = observe(node, value) if observe else None
+        return value if replacement is None else replacement
 
     return run_graph(graph, x, batch, across_the_gap)
 

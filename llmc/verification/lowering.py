@@ -21,6 +21,7 @@ from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import LogitError, Logits, Loss, compare, logit_error, rms, stage_error, summarize
 from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
 from llmc.verification.late_positions import Skip, SkippingEngine
+from llmc.verification.near_ties import Routing, resolve_near_ties
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_probe, plan_probe
 from llmc.verification.probe_recorder import ProbeRecorder
 
@@ -134,8 +135,14 @@ class LoweringCheck:
 
     def _check_body(self, stage: StageEntry, graph: Graph, x: Tensor, actual: Tensor) -> dict[str, float]:
         interpreted = partial(run, graph, x, skip=self._skip)
-        errors = partial(stage_error, x, interpreted())
-        return self._judge(_describe(stage), errors(actual), lambda block: errors(interpreted(block)))
+        errors, routing = resolve_near_ties(
+            lambda tried: stage_error(x, interpreted(routing=tried), actual), self._tolerance
+        )
+
+        def noise(block: int) -> Tensor:
+            return stage_error(x, *(interpreted(size, routing=routing.repeated()) for size in (0, block)))
+
+        return self._judge(_describe(stage), errors, noise)
 
     def _check_head(self, stage: StageEntry, graph: Graph, x: Tensor, actual: Tensor, column: int) -> dict[str, float]:
         rows, expected, error = slice(0, len(x)), head_logits([graph], x), LogitError(len(x))
@@ -160,17 +167,31 @@ class LoweringCheck:
         return self._judge(f"{_describe(stage)} with the head", error.by_token(), noise)
 
     def _check_whole(self, expected: Logits) -> dict[str, float]:
-        error, keep = LogitError(len(self._ids)), whole_rows(self._item)
-        for rows, actual in run_whole(self._engine, [self._ids], new_tokens(self._windows), keep):
-            compare(expected, rows, 0, actual, error)
-            if not self._engine.target.stages:
-                compare(self._reference, rows, 0, actual, self._loss)
+        keep, tolerance = whole_rows(self._item), _WHOLE_MODEL_FACTOR * self._tolerance
+        logits = partial(interpret, self._item.program, self._ids)
+
+        def errors_from(wanted: Logits, adds_loss: bool = False) -> Tensor:
+            error = LogitError(len(self._ids))
+            for rows, actual in run_whole(self._engine, [self._ids], new_tokens(self._windows), keep):
+                compare(wanted, rows, 0, actual, error)
+                if adds_loss:
+                    compare(self._reference, rows, 0, actual, self._loss)
+            return error.by_token()
+
+        errors, routing = errors_from(expected, adds_loss=not self._engine.target.stages), Routing()
+        if self._item.program.find("top_k") and max(self._by_phase(errors, keep).values()) > tolerance:
+            errors, routing = resolve_near_ties(lambda tried: errors_from(logits(routing=tried)), tolerance)
 
         def noise(block: int) -> Tensor:
-            logits = partial(interpret, self._item.program, self._ids)
-            return logit_error(logits(), logits(int8_block=block)).by_token()
+            plain = routing.repeated()
+            return logit_error(logits(routing=plain), logits(int8_block=block, routing=plain.repeated())).by_token()
 
-        return self._judge(self._engine.target.flexible, error.by_token(), noise, _WHOLE_MODEL_FACTOR, keep)
+        return self._judge(self._engine.target.flexible, errors, noise, _WHOLE_MODEL_FACTOR, keep)
+
+    def _by_phase(self, errors: Tensor, last: int) -> dict[str, float]:
+        parts = {phase: errors[rows][-last:] for phase, rows in self._phases.items()}
+        parts[f"{self._windows[-1].shape}, late positions up to {self._last_position}"] = errors[self._skip.at :]
+        return {phase: rms(part) for phase, part in parts.items() if len(part)}
 
     def _judge(
         self, part: str, errors: Tensor, noise: Callable[[int], Tensor], factor: float = 1, last: int = MOST_TOKENS
@@ -179,12 +200,7 @@ class LoweringCheck:
 
         Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause.
         """
-
-        def by_phase(values: Tensor) -> dict[str, float]:
-            parts = {phase: values[rows][-last:] for phase, rows in self._phases.items()}
-            parts[f"{self._windows[-1].shape}, late positions up to {self._last_position}"] = values[self._skip.at :]
-            return {phase: rms(part) for phase, part in parts.items() if len(part)}
-
+        by_phase = partial(self._by_phase, last=last)
         found, tolerance = by_phase(errors), factor * self._tolerance
         error = max(found.values())
         # Some models lose ten times more than others to 8-bit activations, which is not the lowering's fault.

@@ -134,7 +134,7 @@ class Reference:
                 weight = weights.get(f"{path}.{name}".lstrip("."))
                 if weight is not None and tensor is not None and tensor.is_meta:
                     with torch.inference_mode():
-                        matrix = tensor.ndim == 2
+                        matrix = tensor.ndim >= 2
                         table[name] = _Streamed(weight, self._apply) if matrix else weight.read().view(tensor.shape)
 
     def _run_layer(self, path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +149,7 @@ class Reference:
     def _apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.embedding.default and isinstance(args[0], _Streamed):
             return _look_up(args[0].weight, args[1])
-        if func is aten.select.int and args[1] == 0:  # one row of a table, such as the padding token's
+        if func is aten.select.int and args[1] == 0:  # one expert, or a row such as the padding token's
             return _look_up(args[0].weight, torch.tensor(args[2] % args[0].weight.rows))
         if func is aten.linear.default and isinstance(args[1], _Streamed):
             return self._linear(args[0], args[1].weight, *args[2:], **kwargs)

@@ -70,6 +70,37 @@ ATTENTION_VARIANTS = {
     },
 }
 
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_GROUPED = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "n_shared_experts": 1, "first_k_dense_replace": 0}
+MIXTURES = {
+    "granitemoe": {"model_type": "granitemoe", "num_local_experts": 6, "num_experts_per_tok": 2},
+    # Its checkpoint holds each expert apart, and expert 10 sorts before expert 2 as text.
+    "qwen2_moe": {"model_type": "qwen2_moe", "num_experts": 11, "shared_expert_intermediate_size": 64, **_EXPERTS},
+    "glm4_moe": {"model_type": "glm4_moe", **_GROUPED, **_EXPERTS},
+    "gpt_oss": {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, **ALTERNATING},
+    "gelu_experts": {"model_type": "mixtral", "num_local_experts": 4, "hidden_act": "gelu"},
+}
+
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "lfm2": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_multiple_of": 64},
+    "qwen3_5": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], **_DELTA_NET},
+    "granite4": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 64,
+        **_MAMBA2,
+    },
+    "mamba": {"model_type": "mamba", "state_size": 8},
+}
+
 # Its last two layers read the keys and values of the first two.
 SHARED_CACHE = {
     "model_type": "gemma4_text",
@@ -84,5 +115,5 @@ SHARED_CACHE = {
 
 
 def family_model(folder, name, **config) -> Path:
-    """Saves a tiny model of one of FAMILIES or ATTENTION_VARIANTS. `config` overrides the family's."""
-    return tiny_model(folder, **deepcopy((FAMILIES | ATTENTION_VARIANTS)[name]) | config)
+    """Saves a tiny model of one of these families. `config` overrides the family's."""
+    return tiny_model(folder, **deepcopy((FAMILIES | ATTENTION_VARIANTS | MIXTURES | HYBRIDS)[name]) | config)

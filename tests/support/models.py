@@ -91,11 +91,16 @@ def _reference_model(folder, files):
 def _perturb(model):
     """Unit-scale projections keep attention far from flat. Norms and biases move too, so a dropped one shows.
 
-    Attention sinks are spread from 0 to 3, so that they take a large share that differs from head to head.
+    Attention sinks are spread from 0 to 3, so that they take a large share that differs from head to head. Recurrent
+    states decay slowly, so that they last for many tokens.
     """
     width = model.get_input_embeddings().weight.shape[1]
     for name, parameter in model.named_parameters():
-        if parameter.ndim >= 2:
+        if name.endswith("A_log"):
+            parameter.uniform_(-5, -2)
+        elif parameter.ndim == 3 and parameter.shape[1] == 1:
+            parameter.normal_(0, parameter.shape[2] ** -0.5)
+        elif parameter.ndim >= 2:
             parameter.normal_(0, width**-0.5)
         elif name.endswith(".sinks"):
             parameter.copy_(torch.linspace(0, 3, len(parameter))[torch.randperm(len(parameter))])

@@ -64,7 +64,7 @@ SETUPS = [
     Setup("executorch", "FP32", 2e-5),
     Setup("executorch", "A16W8", 3e-3),
     Setup("executorch-llm", "FP32", 2e-5),
-    Setup("qnn", "A16W8", 3e-3, "npu", frozenset({"erf", "log", "softplus"}), 0.02),
+    Setup("qnn", "A16W8", 3e-3, "npu", frozenset({"erf", "log"}), 0.02),
     Setup("mediatek", "A16W8", 3e-3),
 ]
 

@@ -28,6 +28,7 @@ def arithmetic(x):
         **{name: op(name, x, random(WIDTH)) for name in ("maximum", "minimum")},
         "pow": op("pow", x, 3.0),
         "silu of wide values": op("silu", op("mul", x, torch.tensor([1000.0] + [1.0] * (WIDTH - 1)))),
+        "swiglu": op("swiglu", heads, alpha=1.7, beta=1.0, limit=2.0),
         "a constant that broadcasts": op("sub", random(3, 1), heads),
     }
 
@@ -85,14 +86,54 @@ def per_token(x):
     return arithmetic(x) | layers(x) | routing(x)
 
 
+def experts(x):
+    chosen, shares = op("top_k", op.slice(x, 0, 0, 5), k=2), op.slice(x, 0, 5, 7)
+    twice = op("concat", op.slice(chosen, 0, 0, 1), chosen, axis=0)
+
+    def product(name, source, *rest, outputs=6):
+        weights = {"weight": weight(5 * outputs, source.shape[-1]), "bias": weight(5 * outputs)}
+        return op(name, source, *rest, weights=weights, experts=5)
+
+    each = product("expert_linear", x, chosen)
+    return {
+        "expert_linear": each,
+        "expert_linear of a row for each": product("expert_linear", each, chosen, outputs=4),
+        "an expert chosen twice": product("expert_linear", x, twice),
+        "expert_sum": product("expert_sum", each, chosen, shares),
+    }
+
+
+def recurrences(x):
+    query, key = (op("mul", op.reshape(op.slice(x, 0, start, start + 8), 2, 4), 0.2) for start in (0, 8))
+    value, rate = op.reshape(x, 4, 12), op("sigmoid", op.reshape(op.slice(x, 0, 20, 24), 4, 1))
+    decay = op("mul", rate, -0.2)
+    return {
+        "causal_conv": op("causal_conv", x, weights={"weight": weight(WIDTH, 4), "bias": weight(WIDTH)}),
+        "causal_conv without bias": op("silu", op("causal_conv", x, weights={"weight": weight(WIDTH, 2)})),
+        "linear_attention": op("linear_attention", query, key, value, decay),
+        "the delta rule": op("linear_attention", query, key, value, decay, rate),
+    }
+
+
+def mixed_layers(x):
+    return experts(x) | recurrences(x)
+
+
 def test_every_op_has_a_case():
     x = embedded()
-    assert {node.op for result in [*per_token(x).values(), attention(x)] for node in Graph(result)} == set(OPS)
+    assert {
+        node.op for result in [*(per_token(x) | mixed_layers(x)).values(), attention(x)] for node in Graph(result)
+    } == set(OPS)
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 def test_every_op_matches_the_interpreter(setup, tmp_path):
     assert failures(tmp_path, setup, per_token) == {}
+
+
+@pytest.mark.parametrize("setup", SETUPS[:3], ids=str)
+def test_experts_and_recurrences_match_the_interpreter(setup, tmp_path):
+    assert failures(tmp_path, setup, mixed_layers) == {}
 
 
 @pytest.mark.parametrize("setup", ONE_BY_DEFAULT, ids=str)

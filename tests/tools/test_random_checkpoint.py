@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from llmc.compiler.checkpoint import open_checkpoint
+from tests.support.families import family_model
 from tools.random_checkpoint import CONFIGS, list_weights, main, write_checkpoint
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "vocab_size": 800}
@@ -18,6 +19,9 @@ SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "vocab_size"
         ("llama-3.1-8b", 8_030_261_248),
         ("qwen3-0.6b", 596_049_920),
         ("qwen3-1.7b", 1_720_574_976),
+        ("qwen3-30b-a3b", 30_532_122_624),
+        ("granite-3.1-1b-a400m", 1_334_628_352),
+        ("lfm2-1.2b", 1_170_340_608),
         ("smollm2-135m", 134_515_008),
     ],
 )
@@ -46,6 +50,18 @@ def test_a_cut_model_is_a_part_of_the_whole_and_seeds_differ(tmp_path):
 
     assert torch.equal(weight(1, 0), weight(2, 0))
     assert not torch.equal(weight(1, 1), weight(1, 2))
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_5", "granite4"])
+def test_any_config_gives_a_checkpoint_that_transformers_runs(tmp_path, family):
+    config = family_model(tmp_path / "source", family, vocab_size=800) / "config.json"
+    main([str(config), str(tmp_path / "random"), "--layers", "3"])
+    model, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "random", dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    assert len(model.model.layers) == 3
+    assert 0.3 < model(torch.arange(20)[None]).logits.std() < 4
 
 
 def test_config_only_and_a_folder_that_is_taken(tmp_path):

@@ -16,6 +16,7 @@ from tools.bench.measure import Measurement, measure
 ROOT = Path(__file__).parents[2]
 DRIVERS = Path(__file__).parent / "drivers"
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+_MIXTURES = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 
 _SCORES: dict[object, dict[str, Any]] = {}  # several sections score the same bundle
 
@@ -50,7 +51,7 @@ class Workspace:
     def model(self, size: str) -> Path:
         from llmc.compiler.checkpoint import open_checkpoint
 
-        checkpoint = open_checkpoint(MODELS[size])
+        checkpoint = open_checkpoint((MODELS | _MIXTURES)[size])
         checkpoint.fetch_weights()
         return checkpoint.folder
 

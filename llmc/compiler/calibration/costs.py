@@ -15,7 +15,17 @@ def body_groups(graph: Graph) -> list[list[Node]]:
 
 
 def widest_value(graph: Graph) -> int:
-    return max(max(node.size, node.inputs[0].size) for group in body_groups(graph) for node in group)
+    """Returns the size of the largest value that a matrix reads or gives for one token."""
+    return max(max(_result_size(node), node.inputs[0].size) for group in body_groups(graph) for node in group)
+
+
+def _result_size(node: Node) -> int:
+    return node.shape[-1] * node.inputs[1].size if node.traits.routed else node.size
+
+
+def held_elements(node: Node) -> list[int]:
+    """Returns the size of each matrix that the node holds at once. Of a stack of experts, that is one."""
+    return [weight.size // node.experts for weight in node.matrices.values()]
 
 
 def activation_bytes(graph: Graph, tokens: int) -> int:
@@ -25,6 +35,7 @@ def activation_bytes(graph: Graph, tokens: int) -> int:
 
 def observation_bytes(graph: Graph) -> int:
     """Returns the memory for one group of matrices, a working copy of its largest, and one batch's activations."""
-    groups = ([weight.size for node in group for weight in node.matrices.values()] for group in body_groups(graph))
+    groups = ([size for node in group for size in held_elements(node)] for group in body_groups(graph))
     matrices = max(sum(sizes) + max(sizes) for sizes in groups)
-    return KERNEL_BYTES + 4 * (matrices + 5 * BATCH_TOKENS * max(widest_value(graph), HEAD_TILE_ROWS))
+    scanned = max((item.size for node in graph.find("linear_attention") for item in node.inputs), default=0)
+    return KERNEL_BYTES + 4 * (matrices + 5 * BATCH_TOKENS * max(widest_value(graph), scanned, HEAD_TILE_ROWS))

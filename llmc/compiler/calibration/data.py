@@ -78,7 +78,7 @@ class Calibration:
         """Yields a `Stream` of the calibration set, positioned at the input of a whole model's graph."""
         with self.cache.scratch() as folder:
             lengths = [[len(sequence) for sequence in batch] for batch in self.batches]
-            stream = Stream(graph, lengths, self.device, folder if self.spill else None, substitutes)
+            stream = Stream(graph, lengths, self.device, folder if self.spill else None, substitutes, folder)
             ids = (torch.tensor([token for sequence in batch for token in sequence]) for batch in self.batches)
             for name, node in graph.further_inputs.items():
                 if name not in self.inputs:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from llmc.compiler.calibration.spilled import SpilledExperts
 from llmc.compiler.calibration.store import Store
 from llmc.compiler.interpreter import Batch, evaluate
 from llmc.compiler.ir import Graph, Node, nodes_needed
@@ -19,11 +20,14 @@ BatchObserver = Callable[[Node, Tensor, Batch], Tensor | None]
 
 
 def linear_groups(graph: Graph) -> list[list[Node]]:
-    """Returns the nodes that multiply by a matrix, grouped by the value that they read, in running order."""
-    groups: dict[Node, list[Node]] = {}
+    """Returns the nodes that multiply by a matrix, grouped by the value that they read, in running order.
+
+    A stack of experts is a group of its own.
+    """
+    groups: dict[tuple[Node, ...], list[Node]] = {}
     for node in graph:
         if node.traits.matrices:
-            groups.setdefault(node.inputs[0], []).append(node)
+            groups.setdefault((node, node) if node.traits.routed else node.inputs[:1], []).append(node)
     return list(groups.values())
 
 
@@ -40,6 +44,7 @@ class Stream:
         device: str,
         spill_folder: Path | None,
         substitutes: Mapping[Weight, Weight] | None = None,
+        scratch: Path | None = None,
     ) -> None:
         self.graph = graph
         self.lengths = lengths  # of each batch's sequences
@@ -49,6 +54,7 @@ class Stream:
         self.rough = False  # allows bfloat16 matrix products
         self.values: dict[Node, Store] = {}
         self._spill_folder = spill_folder
+        self._scratch = scratch  # for stacks of experts, which are never held in memory
         self._computed: set[Node] = set()
         self._fed: dict[Node, Store] = {}
 
@@ -71,7 +77,7 @@ class Stream:
     def replay(self, node: Node, observe: BatchObserver) -> None:
         """Calls `observe` on the stored batches of an input, which `advance` never computes and so never reports."""
         for index, value in enumerate(self.read(node)):
-            observe(node, value, self._batch(index, {}))
+            observe(node, value, self._batch(index, {}, {}))
 
     def advance(self, *targets: Node, observe: BatchObserver | None = None) -> None:
         """Computes `targets` for every batch, loading only the weights that this needs."""
@@ -90,20 +96,26 @@ class Stream:
             weight: self._load(weight, as_matrix=role in node.traits.matrices)
             for node in needed
             for role, weight in node.weights.items()
-            if role not in node.traits.lookup_tables
+            if role not in node.traits.lookup_tables and not (node.traits.routed and role in node.traits.matrices)
         }
+        stacks = {node.weight: self._stack(node) for node in needed if node.traits.routed}
         with torch.no_grad():
             for index in range(len(self.lengths)):
-                batch = self._batch(index, held)
+                batch = self._batch(index, held, stacks)
                 known = {node: self.values[node][index].to(self.device) for node in read}
                 observer = partial(_observe, observe, batch) if observe else None
                 for store, value in zip(fresh.values(), evaluate(list(fresh), known, batch, observer), strict=True):
                     store.append(value)
         self.values = {node: fresh[node] if node in fresh else self.values[node] for node in live}
 
-    def _batch(self, index: int, held: Mapping[Weight, Tensor]) -> Batch:
+    def _batch(self, index: int, held: Mapping[Weight, Tensor], stacks: Mapping[Weight, Weight]) -> Batch:
         positions = self.positions[index] if self.positions else None
-        return Batch(self.lengths[index], held, self.device, substitutes=self.substitutes, positions=positions)
+        substitutes = {**self.substitutes, **stacks}
+        return Batch(self.lengths[index], held, self.device, substitutes=substitutes, positions=positions)
+
+    def _stack(self, node: Node) -> Weight:
+        weight = self.substitutes.get(node.weight, node.weight)
+        return SpilledExperts(weight, node.experts, self._scratch) if self._scratch and self.lengths[1:] else weight
 
     def _stored(self, batches: Iterator[Tensor]) -> Store:
         store = Store(self._spill_folder)

@@ -56,7 +56,7 @@ def state_identities(graphs: Iterable[Graph]) -> dict[Node, Hashable]:
     """Returns an identity for each stateful node. Nodes with equal identities can share one copy of the state."""
     values = value_identities(graphs)
     return {
-        node: tuple((spec.role, values[spec.source], spec.window) for spec in node.states)
+        node: tuple((spec.role, values[node if spec.recurrent else spec.source], spec.window) for spec in node.states)
         for node in values
         if node.states
     }

@@ -102,6 +102,11 @@ class Node:
         return self._in_roles((*self.traits.matrices, *self.traits.lookup_tables))
 
     @property
+    def experts(self) -> int:
+        """How many experts' matrices each of its weights stacks, or 1."""
+        return self.attrs["experts"] if self.traits.routed else 1
+
+    @property
     def position_tables(self) -> dict[str, Weight]:
         return self._in_roles(self.traits.position_tables)
 
@@ -183,8 +188,12 @@ class StateSpec(NamedTuple):
 
     role: str
     source: Node  # the input that is written to it
-    shape: Dims  # of one token's entry
+    shape: Dims  # of one token's entry, or of all of a recurrent state
     window: int  # how many of the latest tokens are read, the current one included; 0 for all
+    recurrent: bool = False  # each step replaces it, so its size does not grow with the text
+
+    def elements(self, tokens: int) -> int:
+        return math.prod(self.shape) * (1 if self.recurrent else tokens)
 
 
 class Rotation(NamedTuple):
@@ -221,6 +230,7 @@ class Op:
     moves_values: bool = False  # only rearranges its inputs, so it takes integers as well as floats
     proportional: bool = False  # scaling every input and any `bias` by one c > 0 scales the result by c
     rotation: Rotation = field(default_factory=Rotation)
+    routed: bool = False  # its weights are stacks of `experts` blocks of rows, and its second input picks among them
 
     def check(self, given: Signature) -> tuple[dict[str, Any], Dims, DType]:
         """Returns the attributes with their defaults, and the result's shape and type."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.ir import Node
-from llmc.compiler.trace import attention, layout
+from llmc.compiler.trace import attention, layout, masked_experts, routing
 from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, means
 from llmc.compiler.weights import TransposedWeight, Weight, slice_rows
 
@@ -93,6 +93,8 @@ def sum_(recorder: Recorder, x: Symbol, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def vector_norm(recorder: Recorder, x: Symbol, order: float = 2, *args: Any, **kwargs: Any) -> Tensor:
+    if order == 1:
+        return sum_(recorder, unary("abs", recorder, x), *args, **kwargs)
     if order != 2:
         raise recorder.refusal(f"takes a norm of order {order}")
     return sum_(recorder, binary("mul", recorder, x, x), *args, **kwargs).sqrt()
@@ -137,15 +139,30 @@ def linear(recorder: Recorder, x: Symbol, weight: Tensor, bias: Any = None) -> S
 
 def matmul(recorder: Recorder, x: Symbol, matrix: Any, bias: Any = None) -> Tensor:
     if not _is_activation(x):
-        raise recorder.refusal("multiplies a weight by an activation from the left")
+        if x.ndim < 2 or matrix.ndim < 2:
+            raise recorder.refusal("multiplies a vector of weights by an activation from the left")
+        product = matmul(recorder, matrix.mT, x.mT).mT
+        return product if bias is None else product + bias
     if _is_activation(matrix):
         product = _product_of_activations(recorder, x, matrix)
         return product if bias is None else product + bias
     if matrix.ndim != 2:
-        raise recorder.refusal("multiplies by a stack of matrices (as a mixture of experts does)")
+        chosen = masked_experts.chosen_product(recorder, x, matrix) if means(matrix, Parameter) else None
+        product = _product_by_head(recorder, x, matrix) if chosen is None else chosen
+        return product if bias is None else product + bias
     weight = recorder.weight(matrix, tuple(matrix.shape))
     rows = weight.source if isinstance(weight, TransposedWeight) else recorder.derive(TransposedWeight, weight)
     return _project(recorder, x, rows, bias)
+
+
+def _product_by_head(recorder: Recorder, x: Symbol, matrices: Tensor) -> Tensor:
+    """Records a block-diagonal product, in which each of a few heads has a matrix of its own."""
+    axis, heads = -matrices.ndim, len(matrices)
+    by_head = 3 <= matrices.ndim <= x.ndim and x.shape[axis] == heads and x.activation.axis != x.ndim + axis
+    if not by_head or math.prod(matrices.shape[1:-2]) != 1:
+        raise recorder.refusal("multiplies by a stack of matrices, outside transformers' interface for experts")
+    stack = matrices.reshape(heads, *matrices.shape[-2:])
+    return torch.stack([x.select(axis, head) @ stack[head] for head in range(heads)], axis)
 
 
 def _product_of_activations(recorder: Recorder, a: Symbol, b: Symbol) -> Any:
@@ -210,7 +227,8 @@ def logical_not(recorder: Recorder, x: Symbol) -> Symbol:
 
 
 def where(recorder: Recorder, condition: Tensor, a: Any, b: Any) -> Tensor:
-    if any(not isinstance(side, Symbol) and not torch.as_tensor(side).isfinite().all() for side in (a, b)):
+    a, b = routing.finite(a), routing.finite(b)
+    if any(not isinstance(side, Symbol) and not side.isfinite().all() for side in (a, b)):
         raise recorder.refusal("masks activations with infinity, outside attention")
     chosen = condition.float()
     return chosen * a + (1 - chosen) * b

@@ -6,18 +6,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from llmc.compiler.trace import arithmetic, attention, layout, parameters, ranking, sinks, token_ids, writes
-from llmc.compiler.trace.attention import Scores
-from llmc.compiler.trace.masks import Mask
-from llmc.compiler.trace.sinks import RowValue
-from llmc.compiler.trace.symbols import ROUTES, Activation, Parameter, Recorder, Symbol, Unusable, means, symbols_in
-from llmc.compiler.trace.token_ids import Ids
-from llmc.compiler.trace.writes import Blank, BlankSlice
-
-RULES = (
-    layout.RULES | arithmetic.RULES | ranking.RULES | {"scaled_dot_product_attention": attention.dot_product_attention}
+from llmc.compiler.trace import (
+    arithmetic,
+    attention,
+    complex_pairs,
+    convolutions,
+    folded,
+    layout,
+    parameters,
+    ranking,
+    routing,
+    sinks,
+    token_ids,
+    writes,
 )
+from llmc.compiler.trace.attention import Scores
+from llmc.compiler.trace.complex_pairs import Complex
+from llmc.compiler.trace.convolutions import Padded
+from llmc.compiler.trace.masks import Mask
+from llmc.compiler.trace.routing import OTHER_INDEXING, holds_indices
+from llmc.compiler.trace.sinks import RowValue
+from llmc.compiler.trace.symbols import Activation, Folded, Parameter, Recorder, Symbol, Unusable, means, symbols_in
+from llmc.compiler.trace.token_ids import Ids
+from llmc.compiler.trace.writes import Blank, BlankSlice, Filled
+
+RULES = {
+    **(layout.RULES | arithmetic.RULES | ranking.RULES | routing.RULES | convolutions.RULES | complex_pairs.RULES),
+    "scaled_dot_product_attention": attention.dot_product_attention,
+}
 _SCORE_RULES = attention.RULES | sinks.SCORE_RULES
 
 _COPIES = {"clone", "_to_copy"}
@@ -27,17 +45,35 @@ _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 _BLANKS = {"empty_like", "new_empty"}
 _READS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "allclose"}
 _CHOICES = {"sort", "argsort"}
-_ON_INDICES = {*layout.RULES, "gather", "flatten", "narrow", "chunk", "expand_as", "view_as", "reshape_as"}
-_RECURRENCES = {"conv1d", "conv2d", "convolution", "cumsum", "cumprod", "roll", "unfold", "constant_pad_nd"}
+_ON_INDICES = {
+    *layout.RULES,
+    *routing.RULES,
+    "scatter_",
+    "gather",
+    "concat",
+    "flatten",
+    "narrow",
+    "chunk",
+    "expand_as",
+    "view_as",
+    "reshape_as",
+}
+_RECURRENCES = {"conv2d", "convolution", "cumsum", "cumprod", "roll", "unfold"}
 
 
 def dispatch(recorder: Recorder, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
-    if name in _FILLS or name in _BLANKS:
+    if any(means(symbol, Filled) for symbol in symbols_in([*args, *kwargs.values()])):
+        if func._schema.is_mutable and means(args[0], Filled):
+            return writes.into_filled(recorder, name, args, kwargs)
+        return func(*tree_map(writes.as_real, args), **tree_map(writes.as_real, kwargs))
+    if name in (*_FILLS, *_BLANKS, "full_like"):
         shape, dtype = args[1] if name.startswith("new_") else args[0].shape, kwargs.get("dtype") or args[0].dtype
         if name in _BLANKS:
             return Symbol(recorder, shape, Blank(), dtype)
-        return torch.full((), _FILLS[name], dtype=dtype).expand(tuple(shape))
+        values = torch.full((), args[1] if name == "full_like" else _FILLS[name], dtype=dtype).expand(tuple(shape))
+        like_activation = name.endswith("_like") and means(args[0], Activation) and dtype.is_floating_point
+        return Symbol(recorder, shape, Filled(values), dtype) if like_activation else values
     if name in _UNCHANGED:
         return _unchanged(recorder, name, args, kwargs)
     symbols = symbols_in([*args, *kwargs.values()])
@@ -45,8 +81,10 @@ def dispatch(recorder: Recorder, func: Any, args: tuple[Any, ...], kwargs: dict[
         symbol.check_usable()
     if any(isinstance(symbol.meaning, Blank | BlankSlice) for symbol in symbols):
         return writes.into_blank(recorder, name, *args)
-    if any(map(_holds_indices, symbols)) and name not in _ON_INDICES:
-        raise recorder.refusal(ROUTES)
+    if any(map(holds_indices, symbols)) and name not in _ON_INDICES:
+        if name in routing.ARITHMETIC:
+            return routing.arithmetic(recorder, name, args, kwargs)
+        raise recorder.refusal(OTHER_INDEXING)
     if func._schema.is_mutable:
         return writes.in_place(recorder, name, args, kwargs)
     if name in ("expand_as", "view_as", "reshape_as"):  # the second tensor only lends its shape
@@ -65,26 +103,28 @@ def _by_meaning(recorder: Recorder, func: Any, name: str, symbols: list[Symbol],
     if name in _READS:
         what = "weights" if kinds.keys() == {Parameter} else "activations"
         raise recorder.refusal(f"branches on the values of its {what}")
-    if RowValue in kinds:
+    if Folded in kinds:
+        return folded.apply(recorder, func, name, args, kwargs)
+    if Padded in kinds:
+        rules, missing = convolutions.PADDED_RULES, convolutions.OTHER_CONVOLUTION
+    elif Complex in kinds:
+        rules, missing = complex_pairs.COMPLEX_RULES, complex_pairs.OTHER_ARITHMETIC
+    elif RowValue in kinds:
         rules, missing = sinks.ROW_RULES, attention.OTHER_SOFTMAX
     elif Scores in kinds or Mask in kinds:
         rules, missing = _SCORE_RULES, attention.OTHER_SOFTMAX if Scores in kinds else attention.OWN_MASK
     elif Activation not in kinds and name != "embedding":
         return parameters.apply(recorder, func, name, args, kwargs)
     elif name in _CHOICES:
-        raise recorder.refusal(ROUTES)
-    elif name in _RECURRENCES and (name != "constant_pad_nd" or any(args[1])):
-        raise recorder.mixes_tokens("a convolution or a recurrence, as in state-space layers and linear attention")
+        raise recorder.refusal("sorts its activations")
+    elif name in _RECURRENCES:
+        raise recorder.mixes_tokens("a recurrence that is not one of the scan kernels that llmc knows")
     else:
         rules, missing = RULES, f"uses the operation {name}, which llmc does not have"
     result = rules[name](recorder, *args, **kwargs) if name in rules else func.decompose(*args, **kwargs)
     if result is NotImplemented:
         raise recorder.refusal(missing)
     return result
-
-
-def _holds_indices(symbol: Symbol) -> bool:
-    return means(symbol, Activation) and symbol.meaning.node.dtype == "int"
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -107,8 +147,10 @@ def _unchanged(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dic
         keeps_meaning = _is_float(dtype) or (dtype == torch.bool and not meaning.biases)
         if dtype != source.dtype and not (source.is_floating_point() and keeps_meaning):
             raise recorder.refusal(attention.OWN_MASK)
-    elif _holds_indices(source) and (_is_float(dtype) or dtype in (torch.int32, torch.int64)):
+    elif holds_indices(source) and (_is_float(dtype) or dtype in (torch.int32, torch.int64)):
         meaning = Activation(recorder.node("to_float", meaning.node), meaning.axis) if _is_float(dtype) else meaning
+    elif dtype == torch.bool != source.dtype and isinstance(meaning, Activation):
+        return source.float().abs() > 0
     elif dtype != source.dtype and not _is_float(dtype):
         raise recorder.refusal(f"casts an activation or a weight to {dtype}")
     result = Symbol(recorder, source.shape, meaning, dtype)

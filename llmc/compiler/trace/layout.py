@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from llmc.compiler.trace.symbols import Activation, Recorder, Symbol
+from llmc.compiler.trace.symbols import Activation, Folded, Recorder, Symbol, Unusable, means
+
+MERGED = "a reshape merges the token axis with another"
 
 
 def view(recorder: Recorder, x: Symbol, shape: Sequence[int]) -> Symbol:
@@ -23,7 +25,12 @@ def view(recorder: Recorder, x: Symbol, shape: Sequence[int]) -> Symbol:
     for axis, size in enumerate(shape):
         if size == recorder.tokens and math.prod(shape[:axis]) == outer:
             return recorder.symbol(x.activation.node, shape, axis)
-    raise recorder.mixes_tokens("a reshape merges the token axis with another")
+    count, uneven = divmod(shape[0], recorder.tokens)
+    if len(shape) == 2 and not uneven and outer in (1, count):
+        leading = (recorder.tokens, count) if outer == 1 else (count, recorder.tokens)
+        rows = recorder.symbol(x.activation.node, (*leading, shape[1]), int(outer > 1))
+        return Symbol(recorder, shape, Folded(rows), rows.dtype)
+    raise recorder.mixes_tokens(MERGED)
 
 
 def unsqueeze(recorder: Recorder, x: Symbol, dim: int) -> Symbol:
@@ -61,6 +68,8 @@ def slice_(
     shape = [*x.shape[:dim], len(taken), *x.shape[dim + 1 :]]
     if len(taken) == size:
         return recorder.symbol(x.activation.node, shape, x.activation.axis)
+    if dim == x.activation.axis and not taken:
+        return Symbol(recorder, shape, Unusable(recorder.mixes_tokens("a slice of the token axis")))
     if dim == x.activation.axis:
         raise recorder.mixes_tokens("a slice of the token axis")
     if not taken:  # an empty slice is only valid in a concatenation, which skips it
@@ -91,15 +100,18 @@ def split(recorder: Recorder, x: Symbol, sizes: int | Sequence[int], dim: int = 
 
 def cat(recorder: Recorder, tensors: Sequence[Any], dim: int = 0) -> Symbol:
     parts = [part for part in tensors if part.numel()]
-    if not all(isinstance(part, Symbol) and isinstance(part.meaning, Activation) for part in parts):
-        raise recorder.refusal("joins activations with constants")
-    first = parts[0]
+    first = next((part for part in parts if means(part, Activation)), None)
+    if first is None:
+        raise recorder.refusal("joins an empty activation with constants")
     dim %= first.ndim
-    if any(part.activation.axis != first.activation.axis or part.activation.axis == dim for part in parts):
-        raise recorder.mixes_tokens("a concatenation along the token axis")
+    if dim != first.activation.axis and not all(means(part, Activation) for part in parts):
+        zeros = first.narrow(dim, 0, 1) * 0  # it gives a constant or a position table the token axis
+        parts = [part if means(part, Activation) else zeros + part for part in parts]
     shape = [*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :]]
     if len(parts) == 1:
         return recorder.symbol(first.activation.node, shape, first.activation.axis)
+    if dim == first.activation.axis or any(part.activation.axis != first.activation.axis for part in parts):
+        raise recorder.mixes_tokens("a concatenation along the token axis")
     axes = sorted({*first.kept_axes, dim})
     node = recorder.node("concat", *(recorder.shaped(part, axes) for part in parts), axis=axes.index(dim))
     return recorder.symbol(node, shape, first.activation.axis)
@@ -118,6 +130,8 @@ def expand(recorder: Recorder, x: Symbol, shape: Sequence[int], implicit: bool =
 
 
 def repeat(recorder: Recorder, x: Symbol, counts: Sequence[int]) -> Symbol:
+    if x.ndim == len(counts) == 2 and x.activation.axis == 0 and counts[0] > 1:
+        return view(recorder, repeat(recorder, x, [counts[0], 1, counts[1]]), [-1, x.shape[1] * counts[1]])
     result = view(recorder, x, [1] * (len(counts) - x.ndim) + list(x.shape))
     for dim, count in enumerate(counts):
         if count != 1:
@@ -143,5 +157,4 @@ RULES: dict[str, Callable[..., Any]] = {
     "stack": stack,
     "expand": expand,
     "repeat": repeat,
-    "constant_pad_nd": lambda recorder, x, *_: view(recorder, x, x.shape),  # only a padding of nothing gets here
 }

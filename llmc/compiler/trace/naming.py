@@ -22,10 +22,6 @@ class Conversion:
     converter: Any
     sources: list[tuple[str, StoredTensor]]  # each with the converter's pattern that it matched
 
-    @property
-    def stacks_experts(self) -> bool:
-        return len({pattern for pattern, _ in self.sources}) < len(self.sources)
-
     def run(self, name: str, model: Any, stored: Callable[[StoredTensor], Weight]) -> dict[str, Weight]:
         """Returns the converted weights by name. The converter's own code runs on symbols, so nothing is read."""
         recorder, converter = Recorder(0, model.config.model_type, dispatch), copy.deepcopy(self.converter)
@@ -41,7 +37,7 @@ class Conversion:
 def locate(model: Any, tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], dict[str, Conversion]]:
     """Returns, by parameter name, the tensors that only need renaming, and the conversions that make the others."""
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
     state, transforms = model.state_dict(), get_model_conversion_mapping(model)
     renamings = [item for item in transforms if isinstance(item, WeightRenaming)]
@@ -49,7 +45,8 @@ def locate(model: Any, tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, S
     by_pattern = {pattern: item for item in converters for pattern in item.source_patterns}
     renamed: dict[str, StoredTensor] = {}
     conversions: dict[str, Conversion] = {}
-    for original, tensor in tensors.items():
+    # Experts are stacked in the order in which they are added, so expert 2 must come before expert 10.
+    for original, tensor in sorted(tensors.items(), key=lambda item: dot_natural_key(item[0])):
         name, pattern = rename_source_key(original, renamings, converters, model.base_model_prefix, state)
         if name not in state and original in state:
             name, pattern = original, None

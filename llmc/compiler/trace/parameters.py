@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from llmc.compiler.trace.symbols import Parameter, Recorder, Symbol, symbols_in
-from llmc.compiler.weights import ComputedWeight, TransposedWeight, slice_rows
+from llmc.compiler.weights import ComputedWeight, MappedWeight, StackedWeight, TransposedWeight, Weight, slice_rows
 
 _RESHAPES = {"view", "reshape", "_unsafe_view", "view_as", "unsqueeze", "squeeze", "flatten", "unflatten"}
 _PERMUTATIONS = {"t", "numpy_T", "mT", "transpose", "permute", "movedim"}
+_FIRST_AXIS_ARGUMENT = {"cat": 1, "transpose": 1, "chunk": 2, "split": 2, "split_with_sizes": 2}
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,16 @@ class _Replay:
     op: str
     arguments: Any  # with a _Hole for each weight
     output: int
+    by_rows: bool = False  # it gets a tile of each weight's rows
 
     def __call__(self, *weights: Tensor) -> Tensor:
         leaves, structure = tree_flatten(self.arguments)
         remaining = iter(weights)
-        filled = [next(remaining).reshape(leaf.shape) if isinstance(leaf, _Hole) else leaf for leaf in leaves]
+
+        def shaped(hole: _Hole) -> Tensor:
+            return next(remaining) if self.by_rows else next(remaining).reshape(hole.shape)
+
+        filled = [shaped(leaf) if isinstance(leaf, _Hole) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(filled, structure)
         packet, overload = self.op.split(".")
         return tree_flatten(getattr(getattr(torch.ops.aten, packet), overload)(*args, **kwargs))[0][self.output]
@@ -61,13 +67,18 @@ def apply(recorder: Recorder, func: Any, name: str, args: Any, kwargs: dict[str,
         return rows
 
     weights = [recorder.weight(symbol, tuple(symbol.shape) or (1,)) for symbol in symbols_in([*args, *kwargs.values()])]
+    if name == "stack" and len(weights) == len(first) and not _axes(args[1:], kwargs)[0] and first[0].ndim:
+        stack = recorder.derive(StackedWeight, *weights)
+        return Symbol(recorder, stack.shape, Parameter(stack))
     arguments = tree_map(_detached, (args, kwargs))
     leaves, structure = tree_flatten(arguments)
     key = (func, str(structure), *weights, *(_comparable(recorder, leaf) for leaf in leaves))
     if key not in recorder.derived:
         outputs, nesting = tree_flatten(func(*tree_map(_as_meta, args), **tree_map(_as_meta, kwargs)))
+        by_rows = _keeps_experts_apart(name, args, kwargs, weights)
+        kind = MappedWeight if by_rows else ComputedWeight
         computed = [
-            ComputedWeight(_Replay(func.__name__, arguments, number), *weights, shape=tuple(output.shape) or (1,))
+            kind(_Replay(func.__name__, arguments, number, by_rows), *weights, shape=tuple(output.shape) or (1,))
             for number, output in enumerate(outputs)
         ]
         recorder.derived[key] = outputs, computed, nesting
@@ -78,6 +89,17 @@ def apply(recorder: Recorder, func: Any, name: str, args: Any, kwargs: dict[str,
         return Symbol(recorder, outputs[0].shape, Parameter(computed[0], first))
     pairs = zip(outputs, computed, strict=True)
     return tree_unflatten([Symbol(recorder, output.shape, Parameter(weight)) for output, weight in pairs], nesting)
+
+
+def _axes(args: Any, kwargs: dict[str, Any]) -> list[int]:
+    return list(args) or [kwargs.get("dim", 0)]
+
+
+def _keeps_experts_apart(name: str, args: Any, kwargs: dict[str, Any], weights: Sequence[Weight]) -> bool:
+    """Returns whether the call rearranges each matrix of a stack on its own, so that it can run on one at a time."""
+    if name not in _FIRST_AXIS_ARGUMENT or any(len(weight.shape) != 3 for weight in weights):
+        return False
+    return all(axis % 3 for axis in _axes(args[_FIRST_AXIS_ARGUMENT[name] :], kwargs))
 
 
 def _only_broadcasts(shape: Sequence[int], repeats: Sequence[int]) -> bool:

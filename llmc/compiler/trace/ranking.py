@@ -9,7 +9,8 @@ from torch import Tensor
 
 from llmc.compiler.trace import layout
 from llmc.compiler.trace.arithmetic import binary, reduction
-from llmc.compiler.trace.symbols import ROUTES, Activation, Recorder, Symbol, means
+from llmc.compiler.trace.routing import OTHER_INDEXING
+from llmc.compiler.trace.symbols import Activation, Recorder, Symbol, means
 
 
 def _along(recorder: Recorder, op: str, dim: int, *inputs: Symbol, **attrs: Any) -> Symbol:
@@ -31,7 +32,6 @@ def top_k(
     recorder: Recorder, x: Symbol, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Symbol, Symbol]:
     indices = _along(recorder, "top_k", dim, x if largest else -x, k=k)  # type: ignore[arg-type]
-    recorder.routing_module = recorder.scopes[-1][0].rpartition(".")[0]
     return gather(recorder, x, dim, indices), indices
 
 
@@ -41,7 +41,7 @@ def gather(recorder: Recorder, x: Any, dim: int, indices: Any, sparse_grad: bool
     dim %= x.ndim
     others = [(a, b) for axis, (a, b) in enumerate(zip(x.shape, indices.shape, strict=True)) if axis != dim]
     if x.activation.axis != indices.activation.axis or any(a != b for a, b in others):
-        raise recorder.refusal(ROUTES)
+        raise recorder.refusal(OTHER_INDEXING)
     return _along(recorder, "gather", dim, x, indices)
 
 

@@ -46,7 +46,6 @@ class SourceNetwork:
         self.drops_bfloat16 = False  # set by `trace` if its program leaves out the model's rounding of ALiBi
         self._file_digest = file_digest
         self._weights: dict[str, Weight] = {}
-        self._stacked: set[str] = set()
         with quiet_transformers():
             self.config, self.auto_class = self._load_config()
 
@@ -64,6 +63,7 @@ class SourceNetwork:
 
         def construct() -> Any:
             options = {"attn_implementation": attention, "trust_remote_code": self.trust_remote_code}
+            options["experts_implementation"] = "eager"  # it reads one expert at a time
             return self.auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32, **options)
 
         with quiet_transformers(), self.as_unsupported("build"), torch.inference_mode(False):
@@ -82,11 +82,6 @@ class SourceNetwork:
         return self._weights
 
     def why_missing(self, name: str) -> InputError:
-        if name in self._stacked:
-            return UnsupportedError(
-                f"llmc cannot export this {self.model_type} model: it is a mixture of experts. "
-                "docs/models.md lists the families that work."
-            )
         return InputError(
             f"Tensor {name} is missing from the weights of {self.checkpoint.name}. "
             "Check that the download is complete and that config.json belongs to these weights."
@@ -102,9 +97,6 @@ class SourceNetwork:
             if tensor.is_meta:
                 aliases.setdefault(id(tensor), []).append(name)
         for name, conversion in conversions.items():
-            if conversion.stacks_experts:
-                self._stacked.add(name)
-                continue
             converted = conversion.run(name, model, lambda tensor: self._weight(tensor.name, tensor.shape, tensor))
             for target in converted.keys() & state.keys():
                 if converted[target].shape != (tuple(state[target].shape) or (1,)):

@@ -15,7 +15,6 @@ from llmc.compiler.weights import ArrayWeight, ComputedWeight, MappedWeight, Wei
 from llmc.errors import UnsupportedError
 
 Dims = tuple[int, ...]
-ROUTES = "ranks its activations to route each token (a mixture of experts, or sparse attention)"
 _CPU = torch.device("cpu")
 
 
@@ -29,6 +28,13 @@ class Activation(Meaning):
 
     node: Node
     axis: int  # the token axis of the torch shape
+
+
+@dataclass(frozen=True)
+class Folded(Meaning):
+    """An activation [tokens * rows, size]. `rows` is the same as [tokens, rows, size] or [rows, tokens, size]."""
+
+    rows: Symbol
 
 
 @dataclass(frozen=True)
@@ -146,13 +152,12 @@ class Recorder:
     windows: dict[Hashable, int] = field(default_factory=dict)
     drops_bfloat16: bool = False  # the model rounds its ALiBi bias to bfloat16, and the trace does not
     _tables: list[ArrayWeight] = field(default_factory=list)
-    routing_module: str | None = None  # the parent of the module that last took a top-k
+    # Values with a row for each expert: the chosen experts, and the number that fills the others' rows.
+    scattered: dict[Node, tuple[Node, float]] = field(default_factory=dict)
     _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     _reshapes: dict[tuple[Node, Dims], Node] = field(default_factory=dict)
 
     def refusal(self, reason: str) -> UnsupportedError:
-        if self.routing_module and f"{self.scopes[-1][0]}.".startswith(f"{self.routing_module}."):
-            reason = ROUTES  # a failure in the module that holds a router is caused by the routing
         where = f"module {self.scopes[-1][0]}" if self.scopes[-1][0] else "top level"
         return UnsupportedError(
             f"llmc cannot export this {self.model_type} model: its {where} {reason}. "

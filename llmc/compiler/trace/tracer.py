@@ -15,9 +15,11 @@ from torch import nn
 
 from llmc.compiler.ir import Graph, Program
 from llmc.compiler.trace.dispatch import dispatch
+from llmc.compiler.trace.experts import capture_experts
 from llmc.compiler.trace.layers import as_chain, layer_lists
 from llmc.compiler.trace.lengths import SHORTEST, Recorded, longest_extension, past_switch
 from llmc.compiler.trace.masks import captured_masks
+from llmc.compiler.trace.scans import capture_scans
 from llmc.compiler.trace.source import SourceNetwork, quiet_transformers
 from llmc.compiler.trace.symbols import Activation, Parameter, Recorder, Symbol, Unusable, means
 from llmc.compiler.trace.tied_tables import keep_tied
@@ -70,6 +72,8 @@ class _SymbolicModel:
         self.source = source
         self.model: Any = source.build("eager")
         self.weights = source.weights(self.model)
+        capture_experts(self.model)
+        capture_scans(self.model)
         self.layer_lists: set[str] = set()
         self.rounded_lengths: set[int] = set()  # those at which the model's ALiBi bias has bfloat16's rounding
         self._last_length = 0

@@ -20,6 +20,17 @@ class Blank(Meaning):
 
 
 @dataclass(frozen=True)
+class Filled(Meaning):
+    """A tensor of one number, as from `zeros_like`. It counts as a real tensor until an activation is written to it."""
+
+    values: torch.Tensor
+
+
+def as_real(value: Any) -> Any:
+    return value.meaning.values if means(value, Filled) else value
+
+
+@dataclass(frozen=True)
 class BlankSlice(Meaning):
     whole: Symbol
     axis: int
@@ -44,6 +55,15 @@ def in_place(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[
     target.shared.version += 1
     for symbol, value in changes:
         symbol.meaning, symbol.version = value.meaning, target.shared.version
+    return target
+
+
+def into_filled(recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
+    target, packet = args[0], getattr(torch.ops.aten, name.removesuffix("_"), None)
+    result: Any = packet(target.meaning.values, *args[1:], **kwargs) if packet and name != "index_put_" else None
+    if not means(result, Activation) or result.shape != target.shape:
+        raise recorder.refusal(f"overwrites a tensor in a way that llmc cannot follow ({name})")
+    target.meaning = result.meaning
     return target
 
 

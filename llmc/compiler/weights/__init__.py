@@ -9,6 +9,7 @@ from llmc.compiler.weights.quantized import (
     RoundedWeight,
     pack_nibbles,
 )
+from llmc.compiler.weights.stacks import ExpertwiseWeight, StackedWeight, pick_expert_rows
 from llmc.compiler.weights.views import (
     ComputedWeight,
     HalfWeight,
@@ -22,6 +23,7 @@ from llmc.compiler.weights.views import (
 __all__ = [
     "ArrayWeight",
     "ComputedWeight",
+    "ExpertwiseWeight",
     "Grid",
     "HalfWeight",
     "MappedWeight",
@@ -29,11 +31,13 @@ __all__ = [
     "QuantizedTile",
     "QuantizedWeight",
     "RoundedWeight",
+    "StackedWeight",
     "StoredWeight",
     "TransposedWeight",
     "Weight",
     "concat_rows",
     "origin",
     "pack_nibbles",
+    "pick_expert_rows",
     "slice_rows",
 ]

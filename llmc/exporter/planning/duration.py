@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from llmc.compiler.calibration.costs import body_groups
 from llmc.compiler.ir import Graph
 from llmc.compiler.linalg import rough_dtype
+from llmc.compiler.structure import active_elements, matrix_nodes
 from llmc.exporter.compilation import Compilation, Lowered
 from llmc.exporter.planning import machine
 from llmc.inputs.options import ExportOptions
@@ -71,16 +72,24 @@ def plan_seconds(
 
 def _forward(graph: Graph, tokens: int, per_weight: float = _PER_READ) -> _Work:
     """Returns the work of one forward pass in the interpreter."""
-    matrices = sum(node.weight.size for node in graph.find("linear"))
+    matrices = sum(node.weight.size for node in matrix_nodes(graph))
+    active = sum(map(active_elements, matrix_nodes(graph)))
     values = sum(node.size for node in graph if not node.is_table and node.op != "reshape")
-    return _Work(2 * tokens * matrices * _PER_FLOP, tokens * values * _PER_ACTIVATION + matrices * per_weight)
+    return _Work(2 * tokens * active * _PER_FLOP, tokens * values * _PER_ACTIVATION + matrices * per_weight)
 
 
 def _quantizing(graph: Graph, options: ExportOptions, tokens: int, mixes_precision: bool) -> _Work:
-    groups = [(group[0].inputs[0].shape[-1], sum(node.weight.rows for node in group)) for group in body_groups(graph)]
-    weights = sum(width * rows for width, rows in groups)
+    # For each group of matrices or each expert: its width, its rows, and the share of the tokens that reach it.
+    groups = [
+        (first.weight.shape[1], sum(node.weight.rows for node in group) // first.experts, share)
+        for group in body_groups(graph)
+        for first in group[:1]
+        for share in [active_elements(first) / first.weight.size] * first.experts
+    ]
+    weights = sum(width * rows for width, rows, _ in groups)
+    active = sum(width * rows * share for width, rows, share in groups)
     values = sum(node.size for node in graph if node.layer is not None and not node.is_table and node.op != "reshape")
-    body = _Work(2 * weights * _PER_FLOP, values * _PER_ACTIVATION)  # for one token
+    body = _Work(2 * active * _PER_FLOP, values * _PER_ACTIVATION)  # for one token
     work = body * (5 * min(tokens, SENSITIVITY_TOKENS) if mixes_precision else 0)
     if options.resolved_method == "rtn":
         return work
@@ -89,8 +98,8 @@ def _quantizing(graph: Graph, options: ExportOptions, tokens: int, mixes_precisi
     rough = _BFLOAT16_SHARE if rough_dtype("cpu").itemsize == 2 else 1
     # For each group: the Hessian, the drift between the two streams, the Cholesky factor and the solver.
     flops = sum(
-        tokens * width * (width + 2 * min(width, (1 + rough) * rows)) + width**3 / 3 + 8 * rows * width**2
-        for width, rows in groups
+        share * tokens * width * (width + 2 * min(width, (1 + rough) * rows)) + width**3 / 3 + 8 * rows * width**2
+        for width, rows, share in groups
     )
     streams = _Work(rough * body.products, body.other) * (2 * tokens)
     return work + streams + _Work(flops * _PER_FLOP, weights * _PER_FITTING)

@@ -22,16 +22,15 @@ def state_bytes(target: Target, program: Program, entry: TargetEntry) -> int:
     """Returns the size of all state with a full cache. A target that does not declare its type is taken as float32."""
     context = _context(target)
     declared = entry.state_bytes(context)
-    return declared or _FLOAT * context * sum(state.source.size for node in program.find() for state in node.states)
+    return declared or _FLOAT * sum(state.elements(context) for node in program.find() for state in node.states)
 
 
 def run_memory(target: Target, program: Program, entry: TargetEntry) -> int:
     """Returns the predicted peak, the state included."""
     vocabulary = sum(head.output.size for head in body_and_head(program)[1])
     states = entry.interface.states if entry.flexible else entry.static_states
-    snapshots = MOST_CHECKPOINTS * sum(
-        state.nbytes(_context(target)) or 0 for state in states if state.kind != "append"
-    )
+    copies = {"append": 0, "ring": MOST_CHECKPOINTS, "recurrent": MOST_CHECKPOINTS + 1}  # one more before each draft
+    snapshots = sum(copies[state.kind] * (state.nbytes(_context(target)) or 0) for state in states)
     engine = _flexible_memory(target, program) if entry.flexible else _static_memory(target, program)
     text = (_TOKENIZER_BYTES_PER_TOKEN + 2 * _FLOAT * MAX_DRAFT_STEP) * vocabulary
     return _PYTHON + text + engine + state_bytes(target, program, entry) + snapshots

@@ -10,6 +10,7 @@ from typing import Any
 
 from llmc.bundle.folder import REPORT_NAME
 from llmc.compiler.ir import Node
+from llmc.compiler.structure import matrix_nodes
 from llmc.exporter.compilation import Compilation
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.planning.plan import Plan, stage_plans
@@ -67,7 +68,7 @@ def write_report(folder: Path, report: dict[str, Any]) -> None:
 
 def _layers(compiled: Compilation) -> list[dict[str, Any]]:
     by_layer: dict[int, list[Node]] = defaultdict(list)
-    for node in compiled.quantized.find("linear"):
+    for node in matrix_nodes(compiled.quantized):
         if node.layer is not None:
             by_layer[node.layer].append(node)
     return [

@@ -9,6 +9,7 @@ from typing import Literal
 
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Graph, Node
+from llmc.compiler.structure import routers
 from llmc.compiler.weights import Grid, QuantizedWeight, Weight
 from llmc.errors import InputError, UnsupportedError
 
@@ -43,6 +44,7 @@ class Formats:
     def assign(self, graph: Graph, capabilities: Capabilities) -> dict[Weight, Format]:
         """Returns the format of each float matrix. Those outside the layers get 8 bits or more by default.
 
+        Routers stay floats by default: they are small, and an error in one sends a token to other experts.
         A matrix that an earlier pass has quantized keeps its grid, which is checked against `capabilities`.
         """
         users = matrix_users(graph)
@@ -53,12 +55,15 @@ class Formats:
                     f"Override {rule.pattern!r} matches no module with a matrix. Their paths end in {', '.join(names)}."
                 )
         formats: dict[Weight, Format] = {}
+        routing = routers(graph)
         for weight, nodes in users.items():
             if isinstance(weight, QuantizedWeight):
                 check_grid(weight.grid, nodes[0], weight, capabilities)
                 continue
             in_layers = nodes[0].layer is not None
             bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
+            if nodes[0] in routing:
+                bits, group_size = max(self.bits, min(capabilities.float_bits, default=8)), None
             if match := self.rule_for(nodes):
                 bits = match.bits
                 group_size = match.group_size or (self.group_size if bits == self.bits else None)

@@ -130,7 +130,8 @@ class _Layer:
         self, entering: Store, gradients: Store, lengths: Sequence[Sequence[int]], device: str
     ) -> Iterator[Tensor]:
         nodes = nodes_needed([self.end], [self.start])
-        held = {weight: weight.read().to(device) for node in nodes for weight in node.weights.values()}
+        dense = (weight for node in nodes if not node.traits.routed for weight in node.weights.values())
+        held = {weight: weight.read().to(device) for weight in dense}
         held |= {node.weight: for_rough_products(held[node.weight]) for node in self.by_row}
         for stored, gradient, sequences in zip(entering, gradients, lengths, strict=True):
             x = stored.to(device).requires_grad_()

@@ -105,9 +105,9 @@ class BoundStates(dict[str, Buffer]):
         described = ports(session.get_inputs())
         for state in interface.states:
             name = interface.name("state_in", state)
-            _, heads, _, size = described[name].shape
+            shape = state.tensor_shape(context) if state.shape else _cache_shape(described[name], state.slots(context))
             buffer = self[state.name] = make_buffer(state, context, in_place=True)
-            array = buffer.array(Port((1, heads, state.slots(context), size), described[name].dtype))
+            array = buffer.array(Port(shape, described[name].dtype))
             self._arrays.append((buffer, array))
             bind_input(binding, name, array)
             for twin in interface.find("state_out", state):
@@ -116,6 +116,16 @@ class BoundStates(dict[str, Buffer]):
     def prepare(self, start: int, end: int) -> None:
         for buffer, array in self._arrays:
             buffer.prepare(array, start, end)
+
+    def written(self, end: int) -> None:
+        for buffer, _ in self._arrays:
+            buffer.written(end)
+
+
+def _cache_shape(port: Port, slots: int) -> tuple[int, ...]:
+    """Returns the shape of a KV cache that a format-1 manifest does not record."""
+    _, heads, _, size = port.shape
+    return 1, heads, slots, size
 
 
 class _FlexibleModel:
@@ -148,6 +158,7 @@ class _FlexibleModel:
         self._ids[:count] = ids
         self._positions[:count] = self._offsets[start : start + count] + self.position_offset
         self._session.run_with_iobinding(self._binding)
+        self._states.written(start + count)
         return self._logits[rows - keep :]
 
     def _bind(self, count: int, rows: int) -> None:

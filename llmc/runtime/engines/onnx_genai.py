@@ -44,6 +44,7 @@ class _Model:
         self._binding.bind_cpu_input("attention_mask", np.full((1, start + len(ids)), keep, np.int64))
         self._binding.bind_output("logits")
         self._session.run_with_iobinding(self._binding)
+        self._states.written(start + len(ids))
         return self._binding.get_outputs()[-1].numpy()[0]
 
 

@@ -25,18 +25,25 @@ class StatefulModel:
         variables = {variable.name: variable for variable in self._request.query_state()}
         # A ring has a mask of its own. Every other variable goes with OpenVINO's usual one.
         self._groups: dict[str, _Slots] = {}
+        self._recurrent: dict[str, _RecurrentVariable] = {}
         for state in interface.states:
-            if state.kind == "ring":
+            if state.kind == "recurrent":
+                name = interface.name("state_in", state)
+                self._recurrent[name] = _RecurrentVariable(variables.pop(name))
+            elif state.kind == "ring":
                 group = self._groups.setdefault(interface.name("mask", state), _Slots(state))
                 group.variables.append(variables.pop(interface.name("state_in", state)))
         self._groups["attention_mask"] = _Slots(None, list(variables.values()))
-        self.states: Mapping[str, Resumable] = {
+        caches = {
             variable.name: _Variable(variable, group) for group in self._groups.values() for variable in group.variables
         }
+        self.states: Mapping[str, Resumable] = {**caches, **self._recurrent}
         self._bind("beam_idx", np.zeros(1, np.int32))
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         count = len(ids)
+        for state in self._recurrent.values():
+            state.begin(start)
         for mask, group in self._groups.items():
             self._bind(mask, group.advance(start, count)[None])
         self._bind(self._interface.name("ids"), ids[None])
@@ -46,6 +53,8 @@ class StatefulModel:
         logits = self._request.infer(share_outputs=True)[0][0, -keep:]
         for group in self._groups.values():
             group.intact = True
+        for state in self._recurrent.values():
+            state.position = start + count
         return logits
 
     def _bind(self, name: str, array: np.ndarray) -> None:
@@ -87,6 +96,29 @@ class _Slots:
             else:
                 variable.reset()
         self.positions, self.first = self.positions[slots], start - len(slots)
+
+
+class _RecurrentVariable(Resumable):
+    keeps_history = False
+
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+        self.position = 0
+
+    def begin(self, start: int) -> None:
+        if not start:
+            self._variable.reset()
+        self.position = -1  # unknown, until the step has ended
+
+    def can_resume(self, position: int) -> bool:
+        return position in (0, self.position)
+
+    def snapshot(self, position: int) -> np.ndarray:
+        return self._variable.state.data.copy()
+
+    def restore(self, position: int, snapshot: np.ndarray) -> None:
+        check_snapshot(snapshot, np.dtype(np.float32), (1, *list(self._variable.state.shape)[1:]))
+        self._variable.state, self.position = openvino.Tensor(snapshot), position
 
 
 class _Variable(Resumable):

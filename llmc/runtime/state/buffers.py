@@ -35,6 +35,9 @@ class Buffer(Resumable):
     def store(self, output: np.ndarray, start: int, end: int) -> None:
         """Stores a step's output for the positions from `start` up to `end`."""
 
+    def written(self, end: int) -> None:
+        """Notes that a graph has updated the array in place, up to the position `end`."""
+
 
 class AppendBuffer(Buffer):
     """A KV cache with position p in slot p.
@@ -229,6 +232,9 @@ class RecurrentBuffer(Buffer):
 
     def store(self, output: np.ndarray, start: int, end: int) -> None:
         self._array[...] = output
+        self._position = end
+
+    def written(self, end: int) -> None:
         self._position = end
 
     def can_resume(self, position: int) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llmc.compiler.weights import QuantizedWeight, Weight, origin
+from llmc.compiler.weights import QuantizedWeight, Weight, origin, slice_rows
 from llmc.targets.executorch.values import Value, constant
 
 
@@ -20,6 +20,7 @@ class Constants:
 
     shared: Collection[Weight] = ()
     _read: dict[tuple[Weight, str], Sequence[Value]] = field(default_factory=dict)
+    _experts: dict[Weight, list[Weight]] = field(default_factory=dict)
 
     def floats(self, weight: Weight) -> Value:
         """Returns the weight as a float32 constant."""
@@ -53,6 +54,12 @@ class Constants:
             return [halves[:, 0::2] << 4 | halves[:, 1::2], scales]
 
         return self._once(weight, "nibbles", lambda: _tiled(weight, read))
+
+    def experts(self, stack: Weight, count: int) -> list[Weight]:
+        """Returns each expert's matrix, as the same object for every method."""
+        if stack not in self._experts:
+            self._experts[stack] = [slice_rows(stack, *rows) for rows in stack.tiles(stack.rows // count)]
+        return self._experts[stack]
 
     def parts(self, table: Weight) -> list[Weight]:
         """Returns the row slices that an embedding table is stored as."""

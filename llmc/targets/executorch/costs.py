@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from llmc.compiler.ir import Program, Stage
+from llmc.compiler.structure import matrix_nodes
 from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.targets.executorch.form import Form
+from llmc.targets.scan_blocks import BLOCK
 from llmc.units import KIB, MIB
 
 STARTING_SECONDS = 4.0
@@ -66,7 +68,16 @@ def running_memory(stage: Stage, form: Form) -> int:
     tokens, cache = max((shape.tokens, shape.cache) for shape in stage.shapes)
     widths = [node.shape[0] * (cache + tokens) if node.op == "attention" else node.size for node in stage.graph]
     activations = 4 * _FLOAT * tokens * max(widths)
-    matrices = [node.weight for node in stage.graph.find("linear")]
+    # Each expert's input and result have room for every token.
+    activations += (
+        _FLOAT
+        * tokens
+        * max(
+            (node.experts * (node.weight.shape[1] + node.shape[-1]) for node in stage.graph if node.traits.routed),
+            default=0,
+        )
+    )
+    matrices = [node.weight for node in matrix_nodes(stage.graph)]
     # The portable kernels widen one matrix at a time. XNNPACK maps each one while it packs its own copy.
     passing = max((_FLOAT * weight.size if form.static else weight.nbytes for weight in matrices), default=0)
     widened = sum(weight.nbytes for weight in matrices if weight.bits == 16)
@@ -81,4 +92,8 @@ def _held_bytes(weight: Weight, stage: Stage, form: Form) -> int:
 
 
 def _node_count(stage: Stage) -> int:
-    return len(stage.graph.nodes) * len(stage.shapes)
+    """Returns the nodes in all shapes. Those that are lowered to many ops count as several."""
+    experts = sum(node.experts for node in stage.graph if node.traits.routed)
+    scans = len(stage.graph.find("linear_attention"))
+    blocks = sum(-(-shape.tokens // BLOCK) for shape in stage.shapes)
+    return (len(stage.graph.nodes) + 2 * experts) * len(stage.shapes) + 20 * scans * blocks

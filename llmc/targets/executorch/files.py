@@ -71,6 +71,8 @@ def _planned(program: ExportedProgram, config: Any) -> ExportedProgram:
             node.meta["spec"] = node.args[0].meta["spec"][node.args[1]]
         elif node.op != "get_attr":
             node.meta["spec"] = tree_map(vendor.TensorSpec.from_tensor, node.meta["val"])
+        if node.meta.get("dynamic"):
+            node.meta["spec"].shape_dynamism = type(node.meta["spec"].shape_dynamism).DYNAMIC_BOUND
         if node.name in buffers:
             node.meta["spec"].const = True
             node.meta["constant_tag"] = TIED_FILE if node.meta["shared"] else None

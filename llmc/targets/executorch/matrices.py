@@ -15,22 +15,23 @@ from llmc.targets.executorch.values import Value, binary, constant, narrow, perm
 
 
 def linear(lowering: Lowering, node: Node, x: Value) -> Value:
-    weight, form = node.weight, lowering.form
     bias = [lowering.constants.floats(node.weights["bias"])] if "bias" in node.weights else []
-    rows = view(x, -1, weight.shape[1])
+    return view(product(lowering, node.weight, view(x, -1, x.shape[-1]), *bias), *x.shape[:-1], node.weight.rows)
+
+
+def product(lowering: Lowering, weight: Weight, rows: Value, *bias: Value) -> Value:
+    form = lowering.form
     if form.kernels == "portable":
         # `linear` has no portable kernel. Transposing the activations is far cheaper than transposing the matrix.
         y = permute(values.matmul(_matrix(lowering, weight), permute(rows, 1, 0)), 1, 0)
-        y = binary("add", y, *bias) if bias else y
-    else:
-        matrix = _matrix(lowering, weight)
-        if padding := matrix.shape[1] - weight.shape[1]:
-            rows = values.concat([rows, narrow(rows, 1, 0, padding)], 1)
-        if form.activations == "dynamic int8" and isinstance(weight, QuantizedWeight):
-            # A partitioner expects a separate quantize and dequantize chain before each matmul.
-            rows = lowering.once(through_int8, rows) if form.kernels == "xnnpack" else through_int8(rows)
-        y = values.linear(rows, matrix, *bias)
-    return view(y, *x.shape[:-1], weight.rows)
+        return binary("add", y, *bias) if bias else y
+    matrix = _matrix(lowering, weight)
+    if padding := matrix.shape[1] - weight.shape[1]:
+        rows = values.concat([rows, narrow(rows, 1, 0, padding)], 1)
+    if form.activations == "dynamic int8" and isinstance(weight, QuantizedWeight):
+        # A partitioner expects a separate quantize and dequantize chain before each matmul.
+        rows = lowering.once(through_int8, rows) if form.kernels == "xnnpack" else through_int8(rows)
+    return values.linear(rows, matrix, *bias)
 
 
 def _matrix(lowering: Lowering, weight: Weight) -> Value:

@@ -10,7 +10,7 @@ from llmc.shapes import Shape
 from llmc.targets.executorch.constants import Constants
 from llmc.targets.executorch.form import HOST_ROWS, Form
 from llmc.targets.executorch.lowering import Lowering
-from llmc.targets.executorch.rules import RULES
+from llmc.targets.executorch.rules import LAYER_RULES, RULES
 from llmc.targets.executorch.values import Method, Value
 from llmc.targets.interface import value_port
 
@@ -31,7 +31,7 @@ def lower_nodes(lowering: Lowering, graph: Graph) -> dict[Node, Value]:
     """Returns each node's value. A port that is already among `lowering.inputs` is read from there."""
     lowered: dict[Node, Value] = {}
     for node in graph:
-        rule = _input if node.op == "input" else RULES[node.op]
+        rule = _input if node.op == "input" else RULES.get(node.op) or LAYER_RULES[node.op]
         value = rule(lowering, node, *(lowered[item] for item in node.inputs))
         lowered[node] = (
             lowering.rounded_as(node, value) if node.dtype == "float" and node.op not in _NOT_ROUNDED else value

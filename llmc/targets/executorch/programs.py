@@ -103,7 +103,7 @@ class _Builder:
             node = self.graph.create_node("call_function", self._target(value.op), args, kwargs, f"x{len(self.nodes)}")
         if value.op in _PAIRS:
             example = tuple(self._shared_fake(value.shape, dtype)[0] for dtype in _PAIRS[value.op])
-        node.meta["val"], node.meta["tensor_meta"] = example, metadata
+        node.meta["val"], node.meta["tensor_meta"], node.meta["dynamic"] = example, metadata, value.dynamic
         self.nodes[value] = node
 
     def _argument(self, arg: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from llmc.compiler.ir import Node
 from llmc.targets.composite import lower_parts
-from llmc.targets.executorch import attention, matrices, values
+from llmc.targets.executorch import attention, experts, matrices, recurrences, values
 from llmc.targets.executorch.lowering import Lowering
 from llmc.targets.executorch.rope import rope
 from llmc.targets.executorch.values import Value, binary, constant, permute, unary, view
@@ -92,4 +92,10 @@ RULES: dict[str, Callable[..., Value]] = {
     "gather": _gather,
     "to_float": lambda _lowering, _node, x: Value(values.CAST, x.shape, torch.float32, (x,)),
     "to_int": lambda _lowering, _node, x: Value(values.CAST, x.shape, torch.int64, (unary("round", x),)),
+}
+# These have intermediate values with no calibrated range, or a dynamic shape, so they go only with XNNPACK.
+LAYER_RULES: dict[str, Callable[..., Value]] = {
+    "causal_conv": recurrences.causal_conv,
+    "linear_attention": recurrences.linear_attention,
+    "expert_linear": experts.expert_linear,
 }

@@ -28,7 +28,7 @@ from llmc.targets.executorch.form import TIED_FILE, XNNPACK, Form, file_name
 from llmc.targets.executorch.host_tables import TableFiles, host_tables, without_tables
 from llmc.targets.executorch.options import DELEGATE, OPTIONS
 from llmc.targets.executorch.quantization import int16_scale, peak
-from llmc.targets.executorch.rules import RULES
+from llmc.targets.executorch.rules import LAYER_RULES, RULES
 from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, stage_interfaces
 from llmc.units import GIB
 
@@ -69,7 +69,7 @@ class ExecuTorchTarget(Target):
     def capabilities(self) -> Capabilities:
         dynamic = not self.form.static
         return Capabilities(
-            ops=frozenset({"input", *RULES}),
+            ops=frozenset({"input", *RULES, *(LAYER_RULES if self.form.kernels == "xnnpack" else ())}),
             groups={4: (64, 32, 128, 256, None) if dynamic else (None,), 8: (None,)},
             signed_scales=False,
             bfloat16_scales=dynamic,
@@ -80,8 +80,10 @@ class ExecuTorchTarget(Target):
         )
 
     def objection(self, node: Node) -> str | None:
-        if self.form == Form("xnnpack", "float") and node.op == "linear" and isinstance(node.weight, QuantizedWeight):
+        if self.form == Form("xnnpack", "float") and node.traits.matrices and isinstance(node.weight, QuantizedWeight):
             return "XNNPACK takes integer weights only with 8-bit activations, as in A8W8"
+        if node.traits.routed and node.weight.bits == 4 and node.weight.shape[1] % 2:
+            return "XNNPACK takes 4-bit experts only if their width is even"
         return None
 
     def state_layout(self) -> StateLayout:

@@ -30,6 +30,7 @@ class Value:
     data: Tensor | None = None  # of a constant
     name: str = ""  # of an input, or of a constant that lives outside the file
     serial: int = field(default_factory=_serial.__next__)
+    dynamic: bool = False  # `shape` is only an upper bound on its first axis
 
     @property
     def operands(self) -> Iterator[Value]:

@@ -41,21 +41,24 @@ def delegated(method: Method, store: Any) -> Method:
     for number, run in enumerate(runs):
         if _is_portable(run[0]):
             for call in run:
-                outer[call] = Value(call.op, call.shape, call.dtype, tuple(map(outside, call.args)))
+                outer[call] = Value(
+                    call.op, call.shape, call.dtype, tuple(map(outside, call.args)), dynamic=call.dynamic
+                )
             continue
         piece = _piece(run, [call for later in runs[number + 1 :] for call in later], method)
         program = exported_program(piece)
         module = vendor.LoweredBackendModule(program, XNNPACK, serialized(program, store), [])
         result = Value(DELEGATE_CALL, (), args=(module, *(outer.get(value, value) for value in piece.inputs)))
         for index, value in enumerate(piece.outputs):
-            outer[value] = Value("getitem", value.shape, value.dtype, (result, index))
+            outer[value] = Value("getitem", value.shape, value.dtype, (result, index), dynamic=value.dynamic)
     return Method(method.inputs, [outer.get(value, value) for value in method.outputs])
 
 
 def _is_portable(call: Value) -> bool:
     """Returns whether a call needs a portable kernel: XNNPACK lacks the op, or it works on int64 indices."""
     on_indices = not _is_quantization(call) and any(value.dtype == torch.int64 for value in (call, *call.operands))
-    return call.op in _PORTABLE or on_indices
+    joins_runs = call.op == "aten.cat.default" and any(value.dynamic for value in call.operands)
+    return call.op in _PORTABLE or on_indices or joins_runs
 
 
 def _before_the_delegate(calls: list[Value]) -> set[Value]:

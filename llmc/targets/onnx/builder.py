@@ -58,6 +58,14 @@ class OnnxBuilder:
             self.node(op, inputs, [self._known[key]], domain, **attrs)
         return self._known[key]
 
+    def outputs(self, op: str, *inputs: str, count: int, **attrs: Any) -> list[str]:
+        """Works like `op`, for a node with `count` outputs."""
+        keys = [(op, inputs, repr(attrs), number) for number in range(count)]
+        if keys[0] not in self._known:
+            self._known |= {key: self.fresh_name() for key in keys}
+            self.node(op, inputs, [self._known[key] for key in keys], **attrs)
+        return [self._known[key] for key in keys]
+
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
         array = np.asarray(value, dtype)
         key = (array.dtype, array.shape, array.tobytes())

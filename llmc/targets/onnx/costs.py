@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from llmc.compiler.ir import Stage
+from llmc.targets.onnx.experts import fused_product
 from llmc.targets.tables import embedding_memory
 from llmc.units import MIB
 
@@ -15,6 +16,12 @@ def graph_bytes(stage: Stage, int8_activations: bool) -> int:
     """Returns the size of one graph of the stage. An 8-bit matrix takes more nodes where activations are floats."""
     per_matrix = {4: 150, 8: 150 if int8_activations else 450}
     matrices = sum(per_matrix.get(node.weight.bits, 0) for node in stage.graph.find("linear"))
+    fused = {
+        item for node in stage.graph.find("expert_sum") if (first := fused_product(node)) for item in (first, node)
+    }
+    for node in stage.graph:
+        if node.traits.routed:
+            matrices += 500 if node in fused else 400 + node.experts * (140 + per_matrix.get(node.weight.bits, 0))
     return 300 + 85 * len(stage.graph.nodes) + matrices
 
 

@@ -35,6 +35,22 @@ class KvCache(ABC):
     @abstractmethod
     def _shape(self, state: State, role: str) -> Sequence[int | str]: ...
 
+    def real_rows(self, x: str) -> str:
+        """Returns `x` [batch, tokens, size] without the step's padding, which must not reach a recurrent state."""
+        return x
+
+    def all_rows(self, x: str) -> str:
+        """Undoes `real_rows`."""
+        return x
+
+    def zeroed_padding(self, x: str) -> str:
+        """Returns `x` with zeros for the padding that `real_rows` cannot drop, as in a batch of unequal lengths."""
+        return x
+
+    def convolution_ports(self, state: State, x: str) -> tuple[str, str]:
+        """Returns the state input and output for a kernel that keeps the last rows of `x`."""
+        return self.ports(state)
+
     def ports(self, state: State) -> tuple[str, str]:
         """The state's input, and the next of its outputs."""
         past = self.builder.input(self.interface.name("state_in", state), state.dtype, self._shape(state, "past"))
@@ -62,6 +78,25 @@ class OneSequence(KvCache):
         last = builder.op("Gather", self._flat_slots(state), builder.constant([-1]))
         return last, builder.op("Add", builder.op("Squeeze", last), builder.constant(1, np.int32))
 
+    def real_rows(self, x: str) -> str:
+        if not self._is_padded:
+            return x
+        return self.builder.op("Slice", x, self.builder.constant([0]), self._count(), self.builder.constant([1]))
+
+    def all_rows(self, x: str) -> str:
+        if not self._is_padded:
+            return x
+        op, constant = self.builder.op, self.builder.constant
+        rows = op("Min", constant(np.arange(int(self._tokens))), op("Sub", self._count(), constant(1)))
+        return op("Gather", x, rows, axis=1)
+
+    @property
+    def _is_padded(self) -> bool:
+        return isinstance(self._tokens, int) and self._tokens > 1
+
+    def _count(self) -> str:
+        return self.builder.cast(self.builder.input(self.interface.name("count"), np.int32, [1]), np.int64)
+
     def _flat_positions(self) -> str:
         return self.builder.input(self.interface.name("positions"), np.int32, [self._tokens])
 
@@ -74,6 +109,8 @@ class OneSequence(KvCache):
         return op("Add", first, op("Range", constant(0, np.int32), tokens, constant(1, np.int32)))
 
     def _shape(self, state: State, role: str) -> Sequence[int | str]:
+        if state.kind == "recurrent":
+            return state.tensor_shape(0)
         if isinstance(self._cache, int):
             return state.tensor_shape(self._cache)
         heads, size = state.shape

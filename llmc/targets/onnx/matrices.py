@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from llmc.compiler.ir import Node
-from llmc.compiler.weights import QuantizedWeight
+from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.targets.onnx.builder import MICROSOFT
 from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.storage import block_count, block_size
@@ -14,22 +16,31 @@ _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' accuracy levels
 
 
 def linear(lowering: Lowering, node: Node) -> str:
-    builder, weight = lowering.builder, node.weight
     x = lowering.value(node.inputs[0])
     bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
+    return product(lowering, node.weight, x, bias, node.shape[:-1])
+
+
+def accuracy_level(lowering: Lowering) -> int:
+    return _INT8_ACTIVATIONS if lowering.int8_activations else _FLOAT_ACTIVATIONS
+
+
+def product(lowering: Lowering, weight: Weight, x: str, bias: Sequence[str] = (), outer: tuple[int, ...] = ()) -> str:
+    """Multiplies `x` [batch, tokens, *outer, inputs] by the matrix."""
+    builder = lowering.builder
     if not isinstance(weight, QuantizedWeight):
-        product = builder.op("FusedMatMul", x, lowering.floats(weight), domain=MICROSOFT, transB=1)
-        return builder.op("Add", product, *bias) if bias else product
+        y = builder.op("FusedMatMul", x, lowering.floats(weight), domain=MICROSOFT, transB=1)
+        return builder.op("Add", y, *bias) if bias else y
 
     if lowering.in_half:  # CUDA's kernels take a bias only in recent versions
-        product = _matmul(lowering, weight, x, weight.bits, [])
-        return builder.op("Add", product, *bias) if bias else product
+        y = _matmul(lowering, weight, x, weight.bits, [])
+        return builder.op("Add", y, *bias) if bias else y
     if weight.bits == 8 and not lowering.int8_activations:
-        return _bytes_as_nibbles(lowering, node, weight, x, bias)
+        return _bytes_as_nibbles(lowering, outer, weight, x, bias)
     return _matmul(lowering, weight, x, weight.bits, bias)
 
 
-def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias: list[str]) -> str:
+def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias: Sequence[str]) -> str:
     """Reads the weight's bytes as integers of `bits`."""
     builder, stretch = lowering.builder, weight.bits // bits
     integers, stored_scales = lowering.files.regions(weight)
@@ -48,26 +59,28 @@ def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias
         N=weight.rows,
         bits=bits,
         block_size=stretch * block_size(weight),
-        accuracy_level=_INT8_ACTIVATIONS if lowering.int8_activations else _FLOAT_ACTIVATIONS,
+        accuracy_level=accuracy_level(lowering),
     )
 
 
-def _bytes_as_nibbles(lowering: Lowering, node: Node, weight: QuantizedWeight, x: str, bias: list[str]) -> str:
+def _bytes_as_nibbles(
+    lowering: Lowering, outer: tuple[int, ...], weight: QuantizedWeight, x: str, bias: Sequence[str]
+) -> str:
     """With float activations the engine has a 4-bit kernel only, and expands 8-bit weights again at every step.
 
     A stored byte stands for (low - 8) + 16 * (high - 8) + 8. So the 4-bit kernel takes the same bytes against x and
     16 * x interleaved, and a thin product adds each group's last term.
     """
-    builder, outer, columns = lowering.builder, node.shape[:-1], weight.shape[1]
+    builder, columns = lowering.builder, weight.shape[1]
     pairs = builder.op("Mul", lowering.shaped(x, (*outer, columns, 1)), builder.constant([1, 16], np.float32))
-    product = _matmul(lowering, weight, lowering.shaped(pairs, (*outer, 2 * columns)), 4, bias)
+    y = _matmul(lowering, weight, lowering.shaped(pairs, (*outer, 2 * columns)), 4, bias)
     groups, size = weight.grid.groups(columns), weight.grid.group_size or columns
     if padding := groups * size - columns:
         x = builder.op("Pad", x, builder.constant([0, padding]), "", builder.constant([-1]))
     sums = builder.op("ReduceSum", lowering.shaped(x, (*outer, groups, size)), builder.constant([-1]), keepdims=0)
     scales = builder.op("Transpose", builder.cast(builder.stored(lowering.files.regions(weight)[1]), np.float32))
     offsets = builder.op("MatMul", sums, builder.op("Mul", scales, builder.constant(8, np.float32)))
-    return builder.op("Add", product, offsets)
+    return builder.op("Add", y, offsets)
 
 
 def embedding(lowering: Lowering, node: Node) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from llmc.compiler.ir import Node
-from llmc.targets.onnx import attention, matrices
-from llmc.targets.onnx.builder import MICROSOFT
+from llmc.targets.onnx import attention, experts, matrices, recurrences
 from llmc.targets.onnx.lowering import Lowering
 
 
@@ -47,8 +46,8 @@ def _reduction(op: str, lowering: Lowering, node: Node) -> str:
     return lowering.builder.op(op, lowering.value(node.inputs[0]), axes)
 
 
-def _rope(lowering: Lowering, node: Node) -> str:
-    """Only where the attention kernel cannot apply it itself."""
+def _decomposed(lowering: Lowering, node: Node) -> str:
+    """Lowers an op that a fused kernel usually absorbs, where that kernel cannot."""
     parts = node.decomposed()
     assert parts is not None
     return lowering.value(parts)
@@ -56,9 +55,7 @@ def _rope(lowering: Lowering, node: Node) -> str:
 
 def _top_k(lowering: Lowering, node: Node) -> str:
     builder, x = lowering.builder, lowering.value(node.inputs[0])
-    values, indices = builder.fresh_name(), builder.fresh_name()
-    builder.node("TopK", [x, builder.constant([node.attrs["k"]])], [values, indices], axis=-1)
-    return indices
+    return builder.outputs("TopK", x, builder.constant([node.attrs["k"]]), count=2, axis=-1)[1]
 
 
 def _transpose(lowering: Lowering, node: Node) -> str:
@@ -73,7 +70,7 @@ RULES: dict[str, Callable[[Lowering, Node], str]] = {
     "maximum": _direct("Max"),
     "minimum": _direct("Min"),
     "gelu_tanh": _direct("Gelu", approximate="tanh"),
-    "silu": _direct("QuickGelu", domain=MICROSOFT, alpha=1.0),
+    "silu": recurrences.silu,
     "rsqrt": lambda lowering, node: lowering.builder.op("Reciprocal", _direct("Sqrt")(lowering, node)),
     "constant": lambda lowering, node: lowering.floats(node.weight),
     "position": lambda lowering, node: lowering.builder.op(
@@ -83,7 +80,12 @@ RULES: dict[str, Callable[[Lowering, Node], str]] = {
     "linear": matrices.linear,
     "rms_norm": partial(_norm, "SimplifiedLayerNormalization"),
     "layer_norm": partial(_norm, "LayerNormalization"),
-    "rope": _rope,
+    "rope": _decomposed,
+    "swiglu": _decomposed,
+    "expert_linear": experts.expert_linear,
+    "expert_sum": experts.expert_sum,
+    "causal_conv": recurrences.causal_conv,
+    "linear_attention": recurrences.linear_attention,
     "attention": lambda lowering, node: lowering.shaped(attention.flat_attention(lowering, node), node.shape),
     "reshape": _reshape,
     "transpose": _transpose,

@@ -14,12 +14,14 @@ from llmc.compiler.pipeline import Pass
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.half_safety import HalfSafety
+from llmc.passes.interleave_gates import InterleaveGates
 from llmc.passes.merge_linears import MergeLinears
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, stage_interfaces, whole_interface
 from llmc.targets.onnx import costs, cuda
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.builder import OnnxBuilder
+from llmc.targets.onnx.experts import fits_kernel
 from llmc.targets.onnx.graphs import flexible_graph, static_graph
 from llmc.targets.onnx.rules import RULES
 from llmc.targets.onnx.storage import ENCODING
@@ -57,7 +59,8 @@ class OnnxTarget(Target):
 
     def capabilities(self) -> Capabilities:
         groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 16)}
-        usual = Capabilities(ops=frozenset({"input", *RULES}), groups=groups, features=ATTENTION_FEATURES)
+        features = ATTENTION_FEATURES | {"channel_decay"}
+        usual = Capabilities(ops=frozenset({"input", *RULES}), groups=groups, features=features)
         return cuda.narrow(usual) if self.for_cuda else usual
 
     def state_layout(self) -> StateLayout:
@@ -66,7 +69,8 @@ class OnnxTarget(Target):
         return StateLayout(dtype, in_place=True, rings=rings, shared=True, size=head_size, hidden_output="hidden_out")
 
     def passes(self) -> list[Pass]:
-        return [*([HalfSafety()] if self.for_cuda else []), *self.cache_passes(), MergeLinears(), *super().passes()]
+        safety = [HalfSafety()] if self.for_cuda else []
+        return [*safety, *self.cache_passes(), MergeLinears(), InterleaveGates(fits_kernel), *super().passes()]
 
     def build(self, program: Program) -> Build:
         files = WeightFiles.by_stage(program, ENCODING)

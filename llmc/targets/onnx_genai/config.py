@@ -23,6 +23,10 @@ def describe_model(program: Program, context: int) -> dict[str, Any]:
     layers = program.find("attention")
     query, key, _ = layers[0].inputs
     cache = {"past_key_names": "past_key_values.%d.key", "past_value_names": "past_key_values.%d.value"}
+    present = {"present_key_names": "present.%d.key", "present_value_names": "present.%d.value"}
+    if any(state.recurrent for node in program.find() for state in node.states):
+        cache |= {f"past_{part}_names": f"past.%d.{part}" for part in ("conv", "recurrent")}
+        present |= {f"present_{part}_names": f"present.%d.{part}" for part in ("conv", "recurrent")}
     return {
         "type": "decoder",
         "context_length": context,
@@ -36,11 +40,7 @@ def describe_model(program: Program, context: int) -> dict[str, Any]:
             "num_key_value_heads": key.shape[0],
             "num_hidden_layers": len(layers),
             "inputs": {"input_ids": "input_ids", "attention_mask": "attention_mask", **cache},
-            "outputs": {
-                "logits": "logits",
-                "present_key_names": "present.%d.key",
-                "present_value_names": "present.%d.value",
-            },
+            "outputs": {"logits": "logits", **present},
         },
     }
 

@@ -7,6 +7,7 @@ import numpy as np
 from llmc.bundle.ports import Interface, PortEntry
 from llmc.bundle.state import State
 from llmc.compiler.ir import Program
+from llmc.errors import UnsupportedError
 from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.graphs import lower_body, lower_head
 from llmc.targets.onnx.kv_cache import KvCache
@@ -14,15 +15,44 @@ from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
+_NO_SLOT = 2**16  # of the states that no op uses
+
 
 def decoder_interface(whole: Interface) -> Interface:
     """Returns an interface with the same states, under the port names that onnxruntime-genai expects."""
     inputs, outputs = [PortEntry("input_ids", "ids")], [PortEntry("logits", "logits")]
-    for slot in dict.fromkeys(state.slot for state in whole.states):
-        for part, state in zip(("key", "value"), whole.states_in(slot), strict=True):
-            inputs.append(PortEntry(f"past_key_values.{slot}.{part}", "state_in", state.name))
-            outputs.append(PortEntry(f"present.{slot}.{part}", "state_out", state.name))
-    return Interface(inputs, outputs, whole.states)
+    caches = [state for state in whole.states if state.kind != "recurrent"]
+    layers = [
+        ("past_key_values", ("key", "value"), list(zip(caches[::2], caches[1::2], strict=True))),
+        ("past", ("conv", "recurrent"), _recurrent_pairs(whole)),
+    ]
+    for prefix, parts, pairs in layers:
+        for number, pair in enumerate(pairs):
+            for part, state in zip(parts, pair, strict=True):
+                inputs.append(PortEntry(f"{prefix}.{number}.{part}", "state_in", state.name))
+                outputs.append(PortEntry(f"present.{number}.{part}", "state_out", state.name))
+    return Interface(inputs, outputs, [state for _, _, pairs in layers for pair in pairs for state in pair])
+
+
+def _recurrent_pairs(whole: Interface) -> list[tuple[State, State]]:
+    """Returns the states in pairs of a convolution's and a recurrence's, as the stock runtime allocates them.
+
+    Where one kind runs out, as in LFM2, its place is taken by a state that no op uses.
+    """
+    recurrent = [state for state in whole.states if state.kind == "recurrent"]
+    kinds = {rank: [state for state in recurrent if len(state.shape) == rank] for rank in (2, 3)}
+    count = max(map(len, kinds.values()))
+    for rank, states in kinds.items():
+        if len({tuple(state.shape) for state in states}) > 1:
+            raise UnsupportedError(
+                "onnxruntime-genai needs one state shape for all convolutions and one for all recurrences, and this "
+                "model's differ. Use -t onnx."
+            )
+        shape = states[0].shape if states else [1] * rank
+        states += [
+            State(f"unused_{rank}_{n}", "recurrent", _NO_SLOT, shape, "float32") for n in range(len(states), count)
+        ]
+    return list(zip(*kinds.values(), strict=True))
 
 
 class _PaddedBatch(KvCache):
@@ -47,7 +77,22 @@ class _PaddedBatch(KvCache):
         last = builder.reshape(builder.op("Sub", self.live, builder.constant(1)), -1)
         return builder.cast(last, np.int32), builder.cast(self._total, np.int32)
 
+    def zeroed_padding(self, x: str) -> str:
+        real = self.builder.cast(self.builder.op("Less", self.positions(), self.live), np.float32)
+        return self.builder.op("Mul", x, self.builder.op("Unsqueeze", real, self.builder.constant([2])))
+
+    def convolution_ports(self, state: State, x: str) -> tuple[str, str]:
+        """Keeps each sequence's last real rows. The kernel gets a copy of the state, which is overwritten in place."""
+        builder, (past, present), rows = self.builder, self.ports(state), state.shape[0]
+        window = builder.op("Concat", past, x, axis=1)
+        real = builder.op("Unsqueeze", builder.op("Sub", self.live, self.start), builder.constant([2]))
+        kept = builder.op("Add", real, builder.constant(np.arange(rows)[:, None]))
+        builder.node("GatherND", [window, kept], [present], batch_dims=1)
+        return builder.slice(window, 1, 0, rows), builder.fresh_name()
+
     def _shape(self, state: State, role: str) -> Sequence[int | str]:
+        if state.kind == "recurrent":
+            return "batch", *state.shape
         heads, size = state.shape
         return "batch", heads, role, size
 
@@ -67,6 +112,8 @@ def decoder_graph(program: Program, interface: Interface, files: WeightFiles, in
     rows = op("Add", op("Sub", cache.live, cache.start), op("Range", op("Neg", kept), constant(0), constant(1)))
     indices = op("Unsqueeze", rows, constant([2]))
     last = lower_body(lowering, program, ids, lambda x, _size: op("GatherND", x, indices, batch_dims=1))
+    for past, present in map(cache.ports, interface.states_in(_NO_SLOT)):
+        builder.node("Identity", [past], [present])
     vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))
     logits = builder.output("logits", np.float32, ["batch", 1, vocabulary])
     builder.node("Identity", [lower_head(lowering, program, last)], [logits])

@@ -11,7 +11,7 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
 from llmc.targets.base import Build, Job
-from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
+from llmc.targets.interface import StateLayout, whole_interface
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.costs import graph_bytes
 from llmc.targets.onnx.storage import ENCODING
@@ -28,7 +28,8 @@ class OnnxGenAiTarget(OnnxTarget):
 
     def capabilities(self) -> Capabilities:
         """Excludes LongRoPE: the KV cache must be recomputed at its switch, and the stock runtime does not do that."""
-        return replace(super().capabilities(), features=ATTENTION_FEATURES - {"position_switch"})
+        usual = super().capabilities()
+        return replace(usual, features=usual.features - {"position_switch"})
 
     def state_layout(self) -> StateLayout:
         """Turns off rings and sharing, because the stock runtime allocates a full-length KV cache for each layer."""
@@ -37,6 +38,8 @@ class OnnxGenAiTarget(OnnxTarget):
     def build(self, program: Program) -> Build:
         layers = program.find("attention")
         caches = {(node.inputs[1].shape[0], head_size(node)): node for node in layers}
+        if not caches:
+            raise UnsupportedError("onnxruntime-genai needs a KV cache, and this model has no attention. Use -t onnx.")
         if len(caches) != 1:
             raise UnsupportedError(
                 "onnxruntime-genai needs one cache shape for all layers, and these differ: "

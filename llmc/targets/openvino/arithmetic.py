@@ -6,6 +6,7 @@ import math
 
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
+from llmc.compiler.structure import matrix_nodes
 from llmc.compiler.weights import QuantizedWeight
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
@@ -21,7 +22,7 @@ CAPABILITIES = Capabilities(
     ops=frozenset({"input", *RULES}),
     groups={4: (64, 128, 32, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)},
     normal_float_groups=(64, 128, 32, 256, 16, None),
-    features=ATTENTION_FEATURES,
+    features=ATTENTION_FEATURES | {"channel_decay"},
 )
 
 
@@ -73,5 +74,5 @@ def computes(precision: Precision, weight_format: str = "int4") -> str:
 
 def _activation_block(program: Program) -> int:
     """Returns how many activations share a scale. Unless that divides the group size, the CPU plugin uses floats."""
-    weights = (node.weight for node in program.find("linear"))
+    weights = (node.weight for node in matrix_nodes(program))
     return math.gcd(64, *(weight.grid.group_size or 0 for weight in weights if isinstance(weight, QuantizedWeight)))

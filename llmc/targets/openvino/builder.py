@@ -16,17 +16,19 @@ from llmc.targets.weight_files import Region
 
 DYNAMIC = -1  # a size that is known only at run time
 
-ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "int64": "i64", "int32": "i32", "int8": "i8"}
+ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "int64": "i64", "int32": "i32", "int8": "i8", "bool": "boolean"}
 _OPSETS = {
-    **dict.fromkeys(("Broadcast", "CumSum", "ShapeOf"), 3),
+    **dict.fromkeys(("Broadcast", "CumSum", "ScatterUpdate", "ShapeOf"), 3),
     **dict.fromkeys(("Range", "SoftPlus", "Swish"), 4),
-    "Round": 5,
+    **dict.fromkeys(("Loop", "Round"), 5),
     **dict.fromkeys(("Assign", "GatherElements", "MVN", "ReadValue"), 6),
     "Gelu": 7,
     **dict.fromkeys(("Gather", "Slice", "Softmax"), 8),
     "TopK": 11,
     "ScaledDotProductAttention": 13,
+    "GroupedMatMul": 17,
 }
+_CPU_EXTENSIONS = {"SelectiveSSM"}
 _DECOMPRESSION = '<rt_info><attribute name="decompression" version="0"/></rt_info>'
 
 
@@ -71,6 +73,21 @@ class IrBuilder:
         self._layers[value.layer] = self._layers[value.layer].replace("/></output>", f' names="{name}"/></output>')
         self._layer("Result", [value], {}, name, outputs=0)
 
+    def subgraph(self) -> IrBuilder:
+        return IrBuilder(self.name, self._literals)
+
+    def result(self, value: Value) -> int:
+        """Ends a subgraph in this value, and returns the layer that the parent's wiring names."""
+        return self._layer("Result", [value], {}, f"result{len(self._layers)}", outputs=0).layer
+
+    def with_body(self, kind: str, inputs: Sequence[Value], body: IrBuilder, wiring: str, outputs: int) -> list[Value]:
+        inner = f"<body><layers>{''.join(body._layers)}</layers><edges>{''.join(body._edges)}</edges></body>"
+        return self.outputs(kind, inputs, outputs, wiring + inner)
+
+    def outputs(self, kind: str, inputs: Sequence[Value], count: int, extra: str = "") -> list[Value]:
+        first = self._layer(kind, inputs, {}, outputs=count, extra=extra)
+        return [Value(first.layer, first.port + index) for index in range(count)]
+
     def constant(self, values: Any, dtype: Any = np.int64) -> Value:
         array = np.asarray(values, dtype)
         return self.stored(Region("", self._literals.offset(array.tobytes()), array.shape, array.dtype.name))
@@ -111,10 +128,10 @@ class IrBuilder:
         first = self._layer("VariadicSplit", [x, self.constant(axis), self.constant(sizes)], {}, outputs=len(sizes))
         return [Value(first.layer, first.port + index) for index in range(len(sizes))]
 
-    def top_indices(self, x: Value, axis: int, k: int) -> Value:
-        """Returns int32 indices, the largest value's first."""
-        attrs = {"axis": axis, "mode": "max", "sort": "value", "index_element_type": "i32", "stable": True}
-        values = self._layer("TopK", [x, self.constant(k)], attrs, outputs=2)
+    def top_indices(self, x: Value, axis: int, k: int | Value, mode: str = "max") -> Value:
+        """Returns int32 indices, the largest value's first. With the mode `min`, the smallest's."""
+        attrs = {"axis": axis, "mode": mode, "sort": "value", "index_element_type": "i32", "stable": True}
+        values = self._layer("TopK", [x, k if isinstance(k, Value) else self.constant(k)], attrs, outputs=2)
         return Value(values.layer, values.port + 1)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
@@ -161,12 +178,13 @@ class IrBuilder:
             return self._known[key]
         number, first = len(self._layers), len(inputs)
         label = quoteattr(name if kind in ("Parameter", "Result") else f"{self._label(kind, name)}_{number}")
+        version = "extension" if kind in _CPU_EXTENSIONS else f"opset{_OPSETS.get(kind, 1)}"
         data = "".join(f' {field}="{_text(value)}"' for field, value in attrs.items())
         names = f' names="{tensor}"' if tensor else ""
         ins = "".join(f'<port id="{port}"/>' for port in range(first))
         outs = "".join(f'<port id="{first + port}" precision="UNSPECIFIED"{names}/>' for port in range(outputs))
         self._layers.append(
-            f'<layer id="{number}" name={label} type="{kind}" version="opset{_OPSETS.get(kind, 1)}">'
+            f'<layer id="{number}" name={label} type="{kind}" version="{version}">'
             f"<data{data}/>{extra}<input>{ins}</input><output>{outs}</output></layer>"
         )
         self._edges += (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,6 +15,21 @@ from llmc.targets.weight_files import WeightFiles
 
 class Cache(Protocol):
     """Supplies the positions and the KV cache, which static and stateful graphs hold differently."""
+
+    @property
+    def tokens(self) -> int | None:
+        """The number of tokens in a step, or None if it is dynamic."""
+
+    def without_padding(self, x: Value, rank: int) -> Value:
+        """Returns `x` [batch, tokens, ...] with zeros for padding."""
+
+    def last_real_rows(self, window: Value, count: int) -> Value:
+        """Returns the `count` rows that end with the last real token. `window` is `count` rows, then the step's."""
+
+    def read_state(self, node: Node, shape: Sequence[int]) -> Value:
+        """Returns the node's recurrent state, [batch, *shape]."""
+
+    def write_state(self, node: Node, value: Value) -> None: ...
 
     def positions(self) -> Value:
         """Returns the tokens' positions, as integers [batch, tokens]."""
@@ -30,13 +46,14 @@ class Lowering(OnDemandLowering[Value]):
     files: WeightFiles
     cache: Cache
     static_steps: bool = False  # the graph takes a fixed number of tokens, and more than one
+    cpu_extensions: bool = False  # allows ops that can be read only once the CPU plugin is loaded
 
     def shaped(self, x: Value, shape: tuple[int, ...]) -> Value:
         return self.builder.reshape(x, 0, 0, *shape)
 
-    def floats(self, weight: Weight, rank: int = 0) -> Value:
-        """Returns a float weight, with leading axes of 1 up to `rank`."""
-        shape = (1,) * (rank - len(weight.shape)) + weight.shape
+    def floats(self, weight: Weight, rank: int = 0, shape: tuple[int, ...] = ()) -> Value:
+        """Returns a float weight in this shape, or in its own with leading axes of 1 up to `rank`."""
+        shape = shape or (1,) * (rank - len(weight.shape)) + weight.shape
         stored = self.builder.stored(self.files.regions(weight)[0], shape)
         return self.builder.decompress(stored) if weight.bits == 16 else stored
 

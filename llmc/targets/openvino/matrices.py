@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import QuantizedWeight, Weight
-from llmc.targets.openvino.builder import Value
+from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.storage import stored_columns
 
@@ -21,10 +21,7 @@ def linear(lowering: Lowering, node: Node) -> Value:
 def product(lowering: Lowering, node: Node, x: Value) -> Value:
     """Returns `x` times the linear node's matrix, without its bias."""
     builder, weight = lowering.builder, node.weight
-    if padding := _padding(weight):
-        before, after = builder.constant([0, 0, 0]), builder.constant([0, 0, padding])
-        x = builder.op("Pad", x, before, after, pad_mode="constant")
-    return builder.matmul(x, _matrix(lowering, weight), transpose_b=True, name=node.module)
+    return builder.matmul(padded(builder, x, weight), matrix(lowering, weight), transpose_b=True, name=node.module)
 
 
 def biased(lowering: Lowering, node: Node, y: Value) -> Value:
@@ -36,7 +33,7 @@ def embedding(lowering: Lowering, node: Node) -> Value:
     builder, weight, ids = lowering.builder, node.weight, lowering.value(node.inputs[0])
     if not isinstance(weight, QuantizedWeight):
         return lowering.rows(weight, ids)
-    rows = builder.gather(_matrix(lowering, weight), ids)
+    rows = builder.gather(matrix(lowering, weight), ids)
     return builder.slice(rows, 2, 0, node.size) if _padding(weight) else rows
 
 
@@ -44,12 +41,22 @@ def _padding(weight: Weight) -> int:
     return stored_columns(weight) - weight.shape[1] if isinstance(weight, QuantizedWeight) else 0
 
 
-def _matrix(lowering: Lowering, weight: Weight) -> Value:
+def padded(builder: IrBuilder, x: Value, weight: Weight, rank: int = 3) -> Value:
+    """Returns `x` with zeros for the columns that fill up the matrix's last group."""
+    if not (padding := _padding(weight)):
+        return x
+    before, after = builder.constant([0] * rank), builder.constant([0] * (rank - 1) + [padding])
+    return builder.op("Pad", x, before, after, pad_mode="constant")
+
+
+def matrix(lowering: Lowering, weight: Weight, experts: int = 0) -> Value:
+    """Returns the float32 matrix [rows, columns], or a stack [experts, rows, columns]."""
+    rows = (experts, weight.rows // experts) if experts else (weight.rows,)
     if not isinstance(weight, QuantizedWeight):
-        return lowering.floats(weight)
+        return lowering.floats(weight, shape=(*rows, weight.shape[1]))
     builder, (integers, scales) = lowering.builder, lowering.files.regions(weight)
     columns, groups = stored_columns(weight), scales.shape[1]
-    leading = (weight.rows, groups) if groups > 1 else (weight.rows,)
+    leading = (*rows, groups) if groups > 1 else rows
     element_type = "nf4" if weight.grid.normal_float else f"i{weight.bits}"
     values = builder.dequantized(integers, scales, (*leading, columns // groups), element_type)
     return builder.convert(builder.reshape(values, weight.rows, columns) if groups > 1 else values, "f32")

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from llmc.compiler.ir import Node
-from llmc.targets.openvino import matrices
+from llmc.targets.openvino import experts, matrices, recurrences
 from llmc.targets.openvino.attention import attention
 from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
@@ -99,6 +99,9 @@ RULES: dict[str, Callable[[Lowering, Node], Value]] = {
     "layer_norm": _layer_norm,
     "rope": rope,
     "attention": attention,
+    "expert_linear": experts.expert_linear,
+    "causal_conv": recurrences.causal_conv,
+    "linear_attention": recurrences.linear_attention,
     "reshape": lambda lowering, node: lowering.shaped(lowering.value(node.inputs[0]), node.shape),
     "transpose": _transpose,
     "slice": _slice,

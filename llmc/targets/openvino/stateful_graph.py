@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from llmc.bundle.ports import Interface, PortEntry
 from llmc.bundle.state import State
@@ -17,6 +18,8 @@ from llmc.targets.weight_files import WeightFiles
 def pageable(program: Program) -> bool:
     """Returns whether OpenVINO's rewrite to paged attention, which assumes a plain causal mask, suits the model."""
     layers = program.find("attention")
+    if any(state.recurrent for node in program.find() for state in node.states):
+        return False
     return len({node.attrs["slot"] for node in layers}) == len(layers) and all(
         not (node.attrs["window"] or node.attrs["softcap"] or node.weights)
         and all(part.shape[1] % 16 == 0 for part in node.inputs)
@@ -30,7 +33,10 @@ def stateful_interface(whole: Interface, cuts_rows: bool) -> Interface:
     inputs += [PortEntry("first_kept", "first_kept")] if cuts_rows else []
     rings = {state.window: state.name for state in reversed(whole.states) if state.kind == "ring"}
     inputs += [PortEntry(f"attention_mask_{window}", "mask", rings[window]) for window in sorted(rings)]
-    for slot in dict.fromkeys(state.slot for state in whole.states):
+    for state in whole.states:
+        if state.kind == "recurrent":
+            inputs.append(PortEntry(f"cache_params.past.{state.name}", "state_in", state.name))
+    for slot in dict.fromkeys(state.slot for state in whole.states if state.kind != "recurrent"):
         for part, state in zip(("key", "value"), whole.states_in(slot), strict=True):
             inputs.append(PortEntry(f"past_key_values.{slot}.{part}present.{slot}.{part}", "state_in", state.name))
     return Interface(inputs, [PortEntry("logits", "logits")], whole.states)
@@ -43,7 +49,7 @@ def flexible_graph(
     cache = StateCache(builder, files, interface, masked_score)
     slots = Counter(node.attrs["slot"] for node in program.find() if node.states)
     cache.shared_slots = {slot for slot, layers in slots.items() if layers > 1}
-    lowering, x = Lowering(RULES, builder, files, cache), cache.ids
+    lowering, x = Lowering(RULES, builder, files, cache, cpu_extensions=True), cache.ids
     first_kept = builder.input(interface.name("first_kept"), "i64", [1])
 
     def kept_rows(x: Value, size: int) -> Value:
@@ -67,6 +73,28 @@ class StateCache:
         self._beams = builder.input("beam_idx", "i32", [DYNAMIC])
         self.shared_slots: set[int] = set()  # KV caches that several layers share
         self._appended: dict[str, Value] = {}
+
+    tokens = None
+
+    def without_padding(self, x: Value, rank: int) -> Value:
+        real = self.builder.convert(self.own_slots(self.live), "f32")
+        return self.builder.op("Multiply", x, self.builder.unsqueeze(real, *range(2, rank)))
+
+    def last_real_rows(self, window: Value, count: int) -> Value:
+        return self.builder.slice(window, 1, -count)  # a batch is padded on the left
+
+    def read_state(self, node: Node, shape: Sequence[int]) -> Value:
+        builder, variable = self.builder, self._variable(node)
+        sizes = builder.concat([builder.size(self.ids, 0), builder.constant(shape)], 0)
+        empty = builder.op("Broadcast", builder.scalar(0), sizes, name=variable, mode="numpy")
+        past = builder.op("ReadValue", empty, variable_id=variable, variable_type="f32", variable_shape=(DYNAMIC, *shape))
+        return builder.gather(past, self._beams)
+
+    def write_state(self, node: Node, value: Value) -> None:
+        self.builder.op("Assign", value, variable_id=self._variable(node))
+
+    def _variable(self, node: Node) -> str:
+        return self.interface.name("state_in", *self.interface.states_in(node.attrs["slot"]))
 
     def positions(self) -> Value:
         return self.position_ids

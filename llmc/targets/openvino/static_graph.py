@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from llmc.bundle.ports import Interface
 from llmc.bundle.state import State
@@ -42,6 +45,36 @@ class _ReturnedCache:
     shape: Shape
     masked_score: float
     _returned: set[str] = field(default_factory=set)
+
+    @property
+    def tokens(self) -> int:
+        return self.shape.tokens
+
+    def without_padding(self, x: Value, rank: int) -> Value:
+        if self.tokens == 1:
+            return x
+        builder, places = self.builder, np.arange(self.tokens).reshape(1, -1, *[1] * (rank - 2))
+        real = builder.op("Less", builder.constant(places, np.int32), self._count())
+        return builder.op("Multiply", x, builder.convert(real, "f32"))
+
+    def last_real_rows(self, window: Value, count: int) -> Value:
+        builder = self.builder
+        if self.tokens == 1:
+            return builder.slice(window, 1, 1, count + 1)
+        rows = builder.op("Add", builder.constant(np.arange(count), np.int32), self._count())
+        return builder.op("Gather", window, rows, builder.constant(1), batch_dims=0)
+
+    def read_state(self, node: Node, shape: Sequence[int]) -> Value:
+        [state] = self.interface.states_in(node.attrs["slot"])
+        return self.builder.input(self.interface.name("state_in", state), "f32", (1, *shape))
+
+    def write_state(self, node: Node, value: Value) -> None:
+        [state] = self.interface.states_in(node.attrs["slot"])
+        name, shape = self.interface.name("state_out", state), self.builder.constant(state.tensor_shape(0))
+        self.builder.output(name, self.builder.op("Reshape", value, shape, name=name, special_zero=False))
+
+    def _count(self) -> Value:
+        return self.builder.input(self.interface.name("count"), "i32", [1])
 
     def positions(self) -> Value:
         name = self.interface.name("positions")

@@ -21,7 +21,7 @@ from llmc.passes.half_safety import HalfSafety
 from llmc.passes.staging import AssignCache
 from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Checking, Target
-from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, whole_interface
+from llmc.targets.interface import StateLayout, whole_interface
 from llmc.targets.openvino import arithmetic, costs
 from llmc.targets.openvino.files import ir_job
 from llmc.targets.openvino.npu.chips import CHIPS, Npu
@@ -75,7 +75,9 @@ class OpenVinoGenAiTarget(Target):
 
     def capabilities(self) -> Capabilities:
         # The pipeline would keep its KV cache across LongRoPE's switch, where it must be computed again.
-        usual = replace(arithmetic.CAPABILITIES, features=ATTENTION_FEATURES - {"position_switch"})
+        usual = replace(arithmetic.CAPABILITIES, features=arithmetic.CAPABILITIES.features - {"position_switch"})
+        if self._npu:  # nothing here can run the NPU pipeline's rewrite of a recurrent state, to check it
+            usual = replace(usual, ops=usual.ops - {"causal_conv", "linear_attention"})
         measures_text = self.options.precision != Precision.FP32 and self._has_tokenizer
         return replace(self._npu.narrow(usual) if self._npu else usual, half_activations=measures_text)
 

@@ -52,9 +52,14 @@ class IntegerBuilder:
         )
 
     def op(self, op: str, grid: Affine, *inputs: Value | str, output: str = "", **attrs: Any) -> Value:
-        """Returns the op's result on `grid`, named `output` if given. An input that is a name is passed as it is."""
+        """Returns the op's result on `grid`, named `output` if given. An input that is a name is passed as it is.
+
+        If an input is a float, the result stays one.
+        """
         names = [item if isinstance(item, str) else self.floats(item) for item in inputs]
         result = self.onnx.op(op, *names, **attrs)
+        if not output and any(isinstance(item, Value) and item.is_float for item in inputs):
+            return Value(result, grid, is_float=grid != INDICES)
         if not output:
             return self.quantize(result, grid)
         self.onnx.node("QuantizeLinear", [result, *self._parameters(grid)], [output])

@@ -12,6 +12,7 @@ from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.qnn.builder import IntegerBuilder, Value
 from llmc.targets.qnn.grids import activation_grid
 from llmc.targets.qnn.lowering import Lowering
+from llmc.targets.qnn.recurrences import takes_floats
 from llmc.targets.qnn.rules import RULES
 from llmc.targets.weight_files import WeightFiles
 
@@ -24,7 +25,10 @@ def static_graph(
     values: dict[Node, Value] = {}
     for node in stage.graph:
         rule = _input if node.op == "input" else RULES[node.op]
-        values[node] = rule(lowering, node, *(values[item] for item in node.inputs))
+        inputs = [values[item] for item in node.inputs]
+        if not takes_floats(node):
+            inputs = [builder.convert(x, x.grid) if x.is_float else x for x in inputs]
+        values[node] = rule(lowering, node, *inputs)
     output = stage.graph.output
     lowering.builder.finish(values[output], interface.main_output, (shape.tokens, output.size))
     for name, node in stage.graph.further_outputs.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from llmc.compiler.ir import Node
 from llmc.targets.composite import lower_parts
-from llmc.targets.qnn import attention, matrices
+from llmc.targets.qnn import attention, matrices, recurrences
 from llmc.targets.qnn.builder import Value
 from llmc.targets.qnn.grids import INDICES, PROBABILITY, SIGNED_UNIT, Affine, activation_grid
 from llmc.targets.qnn.lowering import Lowering
@@ -82,7 +82,7 @@ def _transpose(lowering: Lowering, node: Node, x: Value) -> Value:
     return lowering.builder.transpose(x, 0, 1, *(axis + 2 for axis in node.attrs["order"]))
 
 
-# Left out: the compiler refuses `erf`, its integer `log` and `softplus` are far from the true functions, and its
+# Left out: the compiler refuses `erf`, its integer `log` is far from the true function, and its
 # LayerNormalization takes no 16-bit gain.
 RULES: dict[str, Rule] = {
     **{op.lower(): _direct(op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Exp", "Sqrt", "Relu")},
@@ -100,6 +100,9 @@ RULES: dict[str, Rule] = {
     "rms_norm": _rms_norm,
     "rope": _in_parts,  # its one range covers every angle, which calibration alone does not
     "attention": attention.attention,
+    "softplus": recurrences.softplus,
+    "causal_conv": recurrences.causal_conv,
+    "linear_attention": recurrences.linear_attention,
     "reshape": lambda lowering, node, x: lowering.shaped(x, node.shape),
     "transpose": _transpose,
     "slice": _slice,

@@ -45,7 +45,9 @@ class QnnGenAiTarget(QnnTarget):
 
     def capabilities(self) -> Capabilities:
         """Excludes LongRoPE: the KV cache must be recomputed at its switch, and the stock runtime does not do that."""
-        return replace(super().capabilities(), features=ATTENTION_FEATURES - {"position_switch"})
+        usual = super().capabilities()
+        ops = usual.ops - {"causal_conv", "linear_attention"}  # its pipeline carries no recurrent state
+        return replace(usual, ops=ops, features=ATTENTION_FEATURES - {"position_switch"})
 
     def state_layout(self) -> StateLayout:
         """Turns off rings, because the stock runtime allocates every KV cache at one length."""

@@ -50,23 +50,6 @@ def test_a_family_matches_transformers_and_would_not_without_its_sinks_or_slopes
     np.testing.assert_allclose(streamed, expected, atol=TOLERANCE)
 
 
-def test_gpt_oss_attention_matches_in_a_model_without_its_experts(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.models.gpt_oss.modeling_gpt_oss.GptOssMLP", DenseMLP)
-    folder = tiny_model(tmp_path, "gpt_oss", **ALTERNATING)
-    program = fused_program(folder)
-    assert [set(node.weights) for node in program.find("attention")] == [{"sinks"}] * 2
-    assert_interpreted_as_transformers(folder, program)
-
-
-class DenseMLP(torch.nn.Module):
-    def __init__(self, config):
-        super().__init__()
-        self.projection = torch.nn.Linear(config.hidden_size, config.hidden_size)
-
-    def forward(self, x):
-        return self.projection(x).relu(), None
-
-
 @pytest.mark.parametrize(
     "config",
     [{"model_type": "bloom"}, {"model_type": "mpt", "max_seq_len": 65536}, FALCON],

@@ -129,8 +129,8 @@ def test_the_text_tower_of_a_model_that_is_no_causal_lm(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "reason"),
     [
-        ("mixtral", "mixture of experts"),
-        ("mamba", "state-space"),
+        ("dbrx", "indices of a top-k"),
+        ("recurrent_gemma", "mixes tokens"),
         ("roberta", "padding tokens"),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import Phase, given, settings, strategies as st
 
 import llmc
-from tests.support.families import FAMILIES, SHARED_CACHE
+from tests.support.families import FAMILIES, HYBRIDS, MIXTURES, SHARED_CACHE
 from tests.support.models import tiny_model
 from tests.support.runtime_bundles import WAYS, export, greedy_ids, random_ids
 
@@ -14,6 +14,11 @@ MODELS = {
     "rings": FAMILIES["gemma3"] | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
     "only-rings": FAMILIES["mistral"] | {"sliding_window": 3},
     "shared": SHARED_CACHE,
+    "experts": MIXTURES["qwen2_moe"],
+    "convolutions": HYBRIDS["lfm2"] | {"layer_types": ["conv", "full_attention", "conv"]},
+    "delta-net": HYBRIDS["qwen3_5"] | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    "mamba-2": HYBRIDS["granite4"] | {"layer_types": ["mamba", "attention", "mamba"]},
+    "only-recurrent": HYBRIDS["mamba"],
 }
 
 shapes = st.builds("{}t{}c".format, st.sampled_from([1, 2, 5, 8]), st.sampled_from([8, 13, 24]))

@@ -7,6 +7,7 @@ from tokenizers import normalizers
 
 import llmc
 from llmc.runtime.text import Tokenizer
+from tests.support.families import family_model
 from tests.support.models import EOS_ID, reference_greedy, reference_logits, tiny_model, tiny_tokenizer
 from tests.support.programs import random_ids
 
@@ -24,11 +25,9 @@ def stock_reply(model, prompts, count):
     return [generator.get_sequence(row)[len(prompts[0]) :].tolist() for row in range(len(prompts))]
 
 
-@pytest.mark.parametrize(
-    ("family", "config"), [("llama", {}), ("gemma2", {"sliding_window": 6}), ("gpt2", {}), ("phi", {})]
-)
-def test_the_stock_runtime_and_llmc_s_own_match_transformers(tmp_path, family, config):
-    folder = tiny_model(tmp_path / "model", family, **config)
+@pytest.mark.parametrize("family", ["llama3", "gemma2", "gpt2", "phi", "lfm2", "qwen3_5", "granite4"])
+def test_the_stock_runtime_and_llmc_s_own_match_transformers(tmp_path, family):
+    folder = family_model(tmp_path / "model", family)
     bundle = llmc.export(folder, output=tmp_path / "out", targets="onnx-genai", precision="FP32", shapes="8t32c")
     assert bundle.report["verification"]["targets"]["onnx-genai"]["ran"]
     ids = random_ids(21)

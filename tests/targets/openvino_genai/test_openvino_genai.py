@@ -9,6 +9,7 @@ import pytest
 import llmc
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.targets.openvino_genai.npu_blob import pipeline_properties
+from tests.support.families import family_model
 from tests.support.half_device import (
     HUGE_TOKEN,
     altered,
@@ -203,6 +204,21 @@ def test_other_attention_survives_the_pipelines_rewrites(tmp_path, family, confi
     bundle = export(source, tmp_path / "out")
     assert continuation(pipeline(bundle, **EXACT), IDS, 8) == expected(source, IDS, 8)
     np.testing.assert_allclose(llmc.load(bundle, threads=1).logits(IDS), reference_logits(source, IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["granite4", *(pytest.param(name, marks=pytest.mark.full) for name in ("lfm2", "qwen3_5", "mamba", "qwen2_moe"))],
+)
+def test_mixtures_and_hybrids_in_the_pipeline(tmp_path, family):
+    source = family_model(tmp_path / "model", family)
+    pipe = pipeline(export(source, tmp_path / "out"), **EXACT)
+    for prompt in (IDS[:12], IDS, IDS[:7]):
+        assert continuation(pipe, prompt, 6) == expected(source, prompt, 6)
+    ids, mask = np.array([IDS[:9], [0] * 4 + IDS[10:15]]), np.array([[1] * 9, [0] * 4 + [1] * 5])
+    inputs = genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(mask))
+    replies = pipe.generate(inputs, max_new_tokens=4, ignore_eos=True).tokens
+    assert replies == [expected(source, IDS[:9], 4), expected(source, IDS[10:15], 4)]
 
 
 def test_llmc_runs_the_folder(source, bundle):

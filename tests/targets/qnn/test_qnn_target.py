@@ -253,15 +253,15 @@ def test_stages_too_slow_to_emulate_are_checked_on_the_cpu_and_the_report_says_s
 
 
 @dataclass(frozen=True)
-class UseSoftplus(Pass):
+class UseErf(Pass):
     def rewrite(self, node):
-        return node.replace(op="softplus") if node.op == "silu" else None
+        return node.replace(op="erf") if node.op == "silu" else None
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"passes": [UseSoftplus()]}, "no op softplus"),
+        ({"passes": [UseErf()]}, "no op erf"),
         ({"precision": "A8W4"}, "Choose from A16W4, A16W8"),
         ({"socs": ["sm8450"]}, "Choose from sm8550"),
         ({"precision": "A16W4", "group_size": 16}, "32, channel"),

@@ -12,6 +12,8 @@ from llmc.compiler.ir.building import Builder
 from llmc.compiler.ir.node import Node, Op, define
 from llmc.compiler.ir.signature import REQUIRED, Dims, Signature, Step, expect
 
+# Stands in for minus infinity in a score that a router rules out. It fits in float16.
+EXCLUDED = -3e4
 # A step function needs a gain of 2**126 to take float32's smallest normal number to 1. It is applied as nine factors,
 # so that each fits in float16.
 _GAIN, _GAINS = 2.0**14, 9

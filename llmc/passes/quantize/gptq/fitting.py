@@ -14,7 +14,7 @@ from llmc.compiler.linalg import for_repeated_products, for_rough_products, line
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.errors import UnsupportedError
-from llmc.passes.quantize.gptq.hessian import Hessian, blocks
+from llmc.passes.quantize.gptq.hessian import Factor, Hessian, blocks
 from llmc.passes.quantize.gptq.solver import quantize_rows
 
 ROWS_AT_ONCE = 2**23  # elements
@@ -43,7 +43,7 @@ def fit_group(
         for wanted, given in zip(exact.read(source), rounded.read(source), strict=True):
             channels = given.reshape(-1, width).T.contiguous()
             hessian.add(channels)
-            _accumulate(drift, channels, (wanted - given).reshape(-1, width))
+            accumulate(drift, channels, (wanted - given).reshape(-1, width))
     else:
         # A node that writes to the residual stream can also cancel the error already in that stream.
         matrix = nodes[0].weight.read().to(device)
@@ -54,13 +54,9 @@ def fit_group(
             miss = linear(wanted - given, rough).add_(wanted_sum - given_sum)
             channels = given.T.contiguous()
             hessian.add(channels)
-            _accumulate(drift, channels, miss)
+            accumulate(drift, channels, miss)
         del rough
-    if not hessian.matrix.diagonal().isfinite().all():
-        raise UnsupportedError(
-            f"The input of {nodes[0].where} overflows in calibration. Check the checkpoint, or use --method rtn."
-        )
-    factor = hessian.factor()
+    factor = checked_factor(hessian, nodes[0])
 
     def tiles(node: Node) -> Iterator[QuantizedTile]:
         step = max(1, ROWS_AT_ONCE // width)
@@ -70,16 +66,27 @@ def fit_group(
         for start, stop in node.weight.tiles(step):
             rows = node.weight.read_rows(start, stop).to(device) if whole is None else whole[start:stop]
             pull = linear(drift, rows) if residual is None else drift[:, start:stop]
-            tile = quantize_rows(rows, pull, factor, grids[node])
-            if not tile.scales.isfinite().all():
-                raise UnsupportedError(f"{node.where} holds values too large for 16-bit scales. Export with -p FP32.")
-            yield tile
+            yield checked_tile(quantize_rows(rows, pull, factor, grids[node]), node)
 
     for node in nodes:
         SavedQuantized.write(files[node], grids[node], tiles(node))
 
 
-def _accumulate(total: Tensor, channels: Tensor, errors: Tensor) -> None:
+def checked_factor(hessian: Hessian, node: Node) -> Factor:
+    if not hessian.matrix.diagonal().isfinite().all():
+        raise UnsupportedError(
+            f"The input of {node.where} overflows in calibration. Check the checkpoint, or use --method rtn."
+        )
+    return hessian.factor()
+
+
+def checked_tile(tile: QuantizedTile, node: Node) -> QuantizedTile:
+    if not tile.scales.isfinite().all():
+        raise UnsupportedError(f"{node.where} holds values too large for 16-bit scales. Export with -p FP32.")
+    return tile
+
+
+def accumulate(total: Tensor, channels: Tensor, errors: Tensor) -> None:
     errors = for_rough_products(errors).T
     for rows in blocks(len(channels), 2048):
         total[rows] += linear(channels[rows], errors)

@@ -19,6 +19,7 @@ from llmc.compiler.weights import Grid, Weight
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.compiler.work_cache import digest
 from llmc.passes.quantize.formats import Format, matrix_users
+from llmc.passes.quantize.gptq.experts import fit_experts
 from llmc.passes.quantize.gptq.fitting import fit_group
 from llmc.passes.quantize.rounding import rounded, with_matrices
 
@@ -57,7 +58,8 @@ def calibrated_nodes(graph: Graph, formats: Mapping[Weight, Format]) -> dict[Nod
     head, grids = head_of(graph), {}
     for weight, (node, *others) in matrix_users(graph).items():
         grid = formats.get(weight)
-        if isinstance(grid, Grid) and node.op == "linear" and not others and (node is not head or grid.bits == 4):
+        fitted = node.op == "linear" or node.traits.routed
+        if isinstance(grid, Grid) and fitted and not others and (node is not head or grid.bits == 4):
             grids[node] = grid
     return grids
 
@@ -134,9 +136,13 @@ class _Walk:
         ahead = set(nodes_needed([block.end], self.exact.values))
         for group in linear_groups(self.exact.graph):
             if not ahead.isdisjoint(group):
-                self._advance(group[0].inputs[0])
+                self._advance_to(group[0])
             if folder and (nodes := [node for node in group if node in block.grids]):
-                fit_group(nodes, block.grids, block.files(folder), self.exact, self.quantized)
+                files = block.files(folder)
+                if group[0].traits.routed:
+                    fit_experts(group[0], block.grids[group[0]], files[group[0]], self.exact, self.quantized)
+                else:
+                    fit_group(nodes, block.grids, files, self.exact, self.quantized)
                 saved = block.weights(folder)
                 self.weights.update({node.weight: saved[node.weight] for node in nodes})
                 release_memory()
@@ -145,9 +151,16 @@ class _Walk:
             if folder:
                 (folder / _ERRORS).write_text(json.dumps(self._relative_error(block.end)))
 
-    def _advance(self, node: Node) -> None:
-        self.exact.advance(node)
-        self.quantized.advance(node)
+    def _advance_to(self, node: Node) -> None:
+        """Computes the node's inputs. Both streams take the float one's experts, so that their rows pair up."""
+        if node.traits.routed and self.exact.is_ahead(chosen := node.inputs[1]):
+            self._advance(chosen)
+            self.quantized.values[chosen] = self.exact.values[chosen]
+        self._advance(*node.inputs)
+
+    def _advance(self, *nodes: Node) -> None:
+        self.exact.advance(*nodes)
+        self.quantized.advance(*nodes)
 
     def _relative_error(self, node: Node) -> float:
         pairs = zip(self.exact.read(node), self.quantized.read(node), strict=True)
