@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.interpreter import Batch, run_graph
-from llmc.compiler.ir import Graph, Program
+from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.progress import Advance
 from llmc.compiler.structure import slice_head, split_sections
 from llmc.compiler.weights import QuantizedWeight, Weight
@@ -43,6 +43,16 @@ def run(
     batch = _Int8Batch(len(x), int8_block) if int8_block else Batch([len(x)])
     observe = routing.observer(graph, x) if routing else None
     return run_with_skip(graph, x, batch, skip, observe) if skip else run_graph(graph, x, batch, observe)
+
+
+def run_in_int16(graph: Graph, x: Tensor, skip: Skip, headroom: float) -> Tensor:
+    """Returns the graph's output, with every value rounded to a 16-bit grid over `headroom` times its range."""
+
+    def rounded(node: Node, value: Tensor) -> Tensor | None:
+        peak = max(-node.range.low, node.range.high) if node.range and node.dtype == "float" else 0
+        return (value / (step := headroom * peak / 32767)).round() * step if peak else None
+
+    return run_with_skip(graph, x, Batch([len(x)]), skip, rounded)
 
 
 def body_and_head(program: Program) -> tuple[list[Graph], list[Graph]]:

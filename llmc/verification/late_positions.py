@@ -82,10 +82,11 @@ def run_with_skip(graph: Graph, x: Tensor, batch: Batch, skip: Skip, observe: Ob
             value = torch.cat([value[: skip.at], _attend_late(node, query[skip.at :], key, values, skip)])
             for item in {item for item in node.inputs if last_reader[item] is node}:
                 del operands[item]
+        if observe and (replacement := observe(node, value)) is not None:
+            value = replacement
         if node in last_reader:
             operands[node] = value
-        replacement = observe(node, value) if observe else None
-        return value if replacement is None else replacement
+        return value
 
     return run_graph(graph, x, batch, across_the_gap)
 

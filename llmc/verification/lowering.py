@@ -19,7 +19,7 @@ from llmc.runtime.windows import Window
 from llmc.targets.base import Build, Checking, Target
 from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import LogitError, Logits, Loss, compare, logit_error, rms, stage_error, summarize
-from llmc.verification.interpreted import body_and_head, head_logits, interpret, run
+from llmc.verification.interpreted import body_and_head, head_logits, interpret, run, run_in_int16
 from llmc.verification.late_positions import Skip, SkippingEngine
 from llmc.verification.near_ties import Routing, resolve_near_ties
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_probe, plan_probe
@@ -123,7 +123,7 @@ class LoweringCheck:
             elif stage.gives_logits:
                 [actual] = run_stage(engine, stage, device, [x], windows, engine.place)
                 final = run(graphs[stage.name], x, skip=self._skip)
-                figures, x = self._check_chunk_with_head(stage, final, actual), final[:early]
+                figures, x = self._check_chunk_with_head(stage, graphs[stage.name], x, final, actual), final[:early]
             else:
                 [actual] = run_stage(engine, stage, device, [x], windows, engine.place)
                 figures, x = self._check_body(stage, graphs[stage.name], x, actual), actual
@@ -142,7 +142,10 @@ class LoweringCheck:
         def noise(block: int) -> Tensor:
             return stage_error(x, *(interpreted(size, routing=routing.repeated()) for size in (0, block)))
 
-        return self._judge(_describe(stage), errors, noise)
+        def grid_noise(headroom: float) -> Tensor:
+            return stage_error(x, interpreted(), run_in_int16(graph, x, self._skip, headroom))
+
+        return self._judge(_describe(stage), errors, noise, grid_noise=grid_noise)
 
     def _check_head(self, stage: StageEntry, graph: Graph, x: Tensor, actual: Tensor, column: int) -> dict[str, float]:
         rows, expected, error = slice(0, len(x)), head_logits([graph], x), LogitError(len(x))
@@ -154,7 +157,9 @@ class LoweringCheck:
 
         return self._judge(stage.name, error.by_token(whole_rows=False), noise)
 
-    def _check_chunk_with_head(self, stage: StageEntry, final: Tensor, actual: Tensor) -> dict[str, float]:
+    def _check_chunk_with_head(
+        self, stage: StageEntry, graph: Graph, x: Tensor, final: Tensor, actual: Tensor
+    ) -> dict[str, float]:
         """Checks a last chunk that includes the head. `final` is the interpreter's input to the head."""
         heads, early, error = body_and_head(self._item.program)[1], len(self._ids), LogitError(len(final))
         expected = head_logits(heads, final)
@@ -164,7 +169,10 @@ class LoweringCheck:
         def noise(block: int) -> Tensor:
             return logit_error(expected, head_logits(heads, final, block)).by_token()
 
-        return self._judge(f"{_describe(stage)} with the head", error.by_token(), noise)
+        def grid_noise(headroom: float) -> Tensor:
+            return logit_error(expected, head_logits(heads, run_in_int16(graph, x, self._skip, headroom))).by_token()
+
+        return self._judge(f"{_describe(stage)} with the head", error.by_token(), noise, grid_noise=grid_noise)
 
     def _check_whole(self, expected: Logits) -> dict[str, float]:
         keep, tolerance = whole_rows(self._item), _WHOLE_MODEL_FACTOR * self._tolerance
@@ -194,11 +202,18 @@ class LoweringCheck:
         return {phase: rms(part) for phase, part in parts.items() if len(part)}
 
     def _judge(
-        self, part: str, errors: Tensor, noise: Callable[[int], Tensor], factor: float = 1, last: int = MOST_TOKENS
+        self,
+        part: str,
+        errors: Tensor,
+        noise: Callable[[int], Tensor],
+        factor: float = 1,
+        last: int = MOST_TOKENS,
+        grid_noise: Callable[[float], Tensor] | None = None,
     ) -> dict[str, float]:
         """Returns the worst phase's error and the tolerance, or raises if the error exceeds it.
 
-        Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause.
+        Only the `last` tokens of each phase count. `noise` gives the errors that 8-bit activations alone cause, and
+        `grid_noise` those of static 16-bit ones.
         """
         by_phase = partial(self._by_phase, last=last)
         found, tolerance = by_phase(errors), factor * self._tolerance
@@ -206,8 +221,14 @@ class LoweringCheck:
         # Some models lose ten times more than others to 8-bit activations, which is not the lowering's fault.
         if tolerance < error < math.inf and self._checking.int8_block:
             tolerance = max(tolerance, _NOISE_FACTOR * max(by_phase(noise(self._checking.int8_block)).values()))
+        limits = dict.fromkeys(found, tolerance)
+        # The empty slots before the late positions draw most of the attention, which leaves small, coarse values.
+        if tolerance < error < math.inf and grid_noise and self._checking.int16_headroom:
+            rounding = by_phase(grid_noise(self._checking.int16_headroom))
+            limits = {phase: max(tolerance, _NOISE_FACTOR * rounding[phase]) for phase in found}
+        phase = next((phase for phase in found if found[phase] > limits[phase]), max(found, key=found.__getitem__))
+        error, tolerance = found[phase], limits[phase]
         if error > tolerance:
-            phase, error = next(item for item in found.items() if item[1] > tolerance)
             problem = (
                 f"is {error:.2%} from the quantized program on the same input, over the limit of {tolerance:.2%}"
                 if math.isfinite(error)

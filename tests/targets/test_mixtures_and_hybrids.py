@@ -85,6 +85,7 @@ def test_other_formats_pass_the_check_and_the_self_test(tmp_path, target, option
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
+        ("granitemoe", {"targets": "openvino", "socs": "npu4000", "dry_run": True}, "it cannot run a mixture"),
         ("granitemoe", {"targets": "qnn"}, "qnn: it cannot run a mixture of experts"),
         ("granitemoe", {"targets": "executorch"}, "executorch: it cannot run a mixture of experts"),
         ("granitemoe", {"targets": "onnx", "socs": "cuda"}, "onnx: it cannot run a mixture of experts"),
@@ -116,3 +117,15 @@ def test_a_dense_hybrid_compiles_for_qualcomm_and_is_right_on_the_emulator(tmp_p
     assert max(stage["error"] for stage in found["stages"]) < 0.02
     assert found["kl"] < 0.005
     assert (bundle.path / "qnn" / "chunk0.sm8650.bin").exists()
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+def test_a_dense_hybrid_compiles_for_intel_and_is_right_in_the_plugins_cpu_mode(tmp_path, family):
+    options = {"targets": "openvino", "socs": "npu4000", "precision": "A16W8", "method": "rtn"}
+    source = family_model(tmp_path / "model", family)
+    bundle = llmc.export(source, output=tmp_path / "out", shapes="128t256c,1t256c", calibration_tokens=1024, **options)
+    found = bundle.report["verification"]["targets"]["openvino"]
+    assert all("npu" in stage["device"] for stage in found["stages"][1:])
+    assert found["kl"] < 0.005
+    assert len(list(bundle.path.rglob("layer*npu4000*"))) == 4  # two kinds of layer in two shapes

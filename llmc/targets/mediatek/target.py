@@ -22,6 +22,7 @@ from llmc.runtime.text import Tokenizer
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.executorch.costs import portable_checking_seconds, running_memory
 from llmc.targets.executorch.form import Form
+from llmc.targets.executorch.quantization import HEADROOM
 from llmc.targets.executorch.rules import RULES
 from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, stage_interfaces
 from llmc.targets.mediatek import costs, launch, text
@@ -175,7 +176,7 @@ class MediaTekTarget(Target):
             return Checking(0.001, positions_from_mask=True)
         # The portable kernels decode every weight at every step, so each further step is dear.
         note = "" if self.soc else "Run on the portable kernels, which round to int16 and compute in float32."
-        return Checking(0.1, max_tokens=64, note=note, positions_from_mask=True)
+        return Checking(0.1, max_tokens=64, note=note, positions_from_mask=True, int16_headroom=HEADROOM)
 
     def tool_versions(self) -> dict[str, str]:
         return {f"mediatek {name}": version for name, version in self.sdk.versions.items()} if self.sdk else {}

@@ -59,4 +59,4 @@ def matrix(lowering: Lowering, weight: Weight, experts: int = 0) -> Value:
     leading = (*rows, groups) if groups > 1 else rows
     element_type = "nf4" if weight.grid.normal_float else f"i{weight.bits}"
     values = builder.dequantized(integers, scales, (*leading, columns // groups), element_type)
-    return builder.convert(builder.reshape(values, weight.rows, columns) if groups > 1 else values, "f32")
+    return builder.convert(builder.reshape(values, *rows, columns) if groups > 1 else values, "f32")

@@ -52,7 +52,9 @@ def _loop(
     body = builder.subgraph()
     index = body.input("index", "i32", [])
     parts = [body.input(f"part{number}", "f32", (DYNAMIC, *shape)) for number, (_, shape) in enumerate(sliced)]
-    past, results = (body.input(name, "f32", (DYNAMIC, *item[1])) for name, item in (("past", state), ("y", like_results)))
+    past, results = (
+        body.input(name, "f32", (DYNAMIC, *item[1])) for name, item in (("past", state), ("y", like_results))
+    )
     y, present = step(body, past, *parts)
     written = body.op("ScatterUpdate", results, body.unsqueeze(index, 0), y, body.constant(_TOKENS))
     going, last, whole = (body.result(item) for item in (body.constant(True, np.bool_), present, written))

@@ -87,7 +87,9 @@ class StateCache:
         builder, variable = self.builder, self._variable(node)
         sizes = builder.concat([builder.size(self.ids, 0), builder.constant(shape)], 0)
         empty = builder.op("Broadcast", builder.scalar(0), sizes, name=variable, mode="numpy")
-        past = builder.op("ReadValue", empty, variable_id=variable, variable_type="f32", variable_shape=(DYNAMIC, *shape))
+        past = builder.op(
+            "ReadValue", empty, variable_id=variable, variable_type="f32", variable_shape=(DYNAMIC, *shape)
+        )
         return builder.gather(past, self._beams)
 
     def write_state(self, node: Node, value: Value) -> None:
