@@ -128,4 +128,4 @@ def test_a_dense_hybrid_compiles_for_intel_and_is_right_in_the_plugins_cpu_mode(
     found = bundle.report["verification"]["targets"]["openvino"]
     assert all("npu" in stage["device"] for stage in found["stages"][1:])
     assert found["kl"] < 0.005
-    assert len(list(bundle.path.rglob("layer*npu4000*"))) == 4  # two kinds of layer in two shapes
+    assert len(list(bundle.path.glob("openvino/npu4000/layer*"))) == 4  # two kinds of layer in two shapes
