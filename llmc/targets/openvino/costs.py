@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from llmc.compiler.ir import Stage
+from llmc.compiler.weights import QuantizedWeight
 from llmc.targets.tables import embedding_memory
 from llmc.units import MIB
 
@@ -22,7 +23,10 @@ def xml_bytes(stage: Stage) -> int:
 def stage_memory(stage: Stage, float16_factor: float = 3.0) -> int:
     """Returns the memory to run a stage. Only a static graph converts float16 weights to float32 at load."""
     if stage.role == "embedding":
-        return embedding_memory(stage, float16_factor)
+        # The plugin reads all of a table's float16 scales at load, and keeps a float32 copy.
+        tables = [node.weight for node in stage.graph.find("embedding") if isinstance(node.weight, QuantizedWeight)]
+        scales = sum(table.rows * table.grid.groups(table.shape[1]) for table in tables)
+        return embedding_memory(stage, float16_factor) + (2 + _FLOAT) * scales
     # The plugin repacks each matrix, and the pages of the mapped file stay resident beside the copy.
     weights = sum(weight.nbytes * (float16_factor if weight.bits == 16 else 2.15) for weight in stage.graph.weights)
     attention = stage.graph.find("attention")
