@@ -69,11 +69,11 @@ class Checking:
     # For dynamic int8 activations: the most values that share a scale. A stage over the tolerance still passes if its
     # error is within twice what that rounding causes in the interpreter.
     int8_block: int = 0
+    cpu_stages: tuple[str, ...] = ()  # stages that run on the CPU, if `device` is too slow to run them all
+    positions_from_mask: bool = False  # the graph derives a token's position from the number of unmasked cache slots
     # For static int16 activations: each grid's reach over its calibrated range. A phase over the tolerance still passes
     # if its error is within twice what rounding to those grids causes, in the interpreter, in that phase.
     int16_headroom: float = 0
-    cpu_stages: tuple[str, ...] = ()  # stages that run on the CPU, if `device` is too slow to run them all
-    positions_from_mask: bool = False  # the graph derives a token's position from the number of unmasked cache slots
 
 
 class Target(ABC):

@@ -56,7 +56,8 @@ def stage_interfaces(program: Program, layout: StateLayout) -> dict[str, Interfa
         # With ring or recurrent states, a late step cannot move back over cached tokens, so its padding needs slots.
         spare = max(shape.tokens for shape in shapes)
         states = [state if state.kind == "recurrent" else replace(state, spare=spare) for state in states]
-    by_slot = layout.in_place and _needs_slots(program, states)
+    # Padding in the spare slots has no position, so the slot cannot come from one.
+    by_slot = layout.in_place and (_needs_slots(program, states) or any(state.spare for state in states))
     return {stage.name: _stage_interface(stage, layout, states, by_slot) for stage in program.stages}
 
 

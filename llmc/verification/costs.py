@@ -15,6 +15,7 @@ from llmc.verification.probe import MOST_TOKENS
 
 _FLOAT = 4
 _FIXED = 48 * MIB  # the tokenizer, the model's modules, weight tiles and blocks of logits
+_SMALL_VOCABULARY, _PER_TOKEN = 50_000, 600  # `_FIXED` covers a tokenizer of that size
 _LIVE_ACTIVATIONS = 10  # including freed ones that the allocator retains
 _TILE, _LIVE_TILES, _LIVE_COPIES = 2**22, 5, 3
 _SCAN_BLOCK = 256
@@ -71,7 +72,9 @@ def _static_memory(item: Lowered) -> int:
         heads, step = item.program.with_role("head"), max(graph.tokens for graph in last.graphs)
         logits = _FLOAT * (tokens + 2 * step) * sum(head.graph.output.size for head in heads)
         needs[last.name] += sum(head.weight_bytes for head in heads[1:]) + needs[heads[0].name] + logits
-    return _FIXED + max(needs.values())
+    # The sample reply holds the tokenizer while it runs each stage.
+    vocabulary = sum(stage.graph.output.size for stage in item.program.with_role("head"))
+    return _FIXED + _PER_TOKEN * max(vocabulary - _SMALL_VOCABULARY, 0) + max(needs.values())
 
 
 def _streaming_memory(program: Program, tokens: int) -> int:

@@ -164,8 +164,8 @@ def test_what_a_later_pass_adds_is_decomposed_before_ranges_are_measured(tmp_pat
 
 
 def test_a_pass_that_adds_what_cannot_be_decomposed_is_named(tmp_path):
-    with pytest.raises(llmc.UnsupportedError, match=r"Pass swap added <softplus .* has no op softplus"):
-        plan_for_qualcomm(tmp_path, Swap("silu", "softplus"))
+    with pytest.raises(llmc.UnsupportedError, match=r"Pass swap added <erf .* has no op erf"):
+        plan_for_qualcomm(tmp_path, Swap("silu", "erf"))
 
 
 class TooManyAxes(llmc.Pass):
@@ -178,7 +178,7 @@ class TooManyAxes(llmc.Pass):
 def test_support_is_checked_after_the_last_pass(tmp_path):
     with pytest.raises(llmc.UnsupportedError, match="qnn: its neg takes at most 3 axes"):
         plan_for_qualcomm(tmp_path / "added", TooManyAxes())
-    with pytest.raises(llmc.UnsupportedError, match="qnn: it has no op softplus"):
-        plan_for_qualcomm(tmp_path / "kept", hidden_act="mish")
-    removed = {"pass": Swap("softplus", "relu"), "after": "legalize"}
-    assert "= relu(" in plan_for_qualcomm(tmp_path / "removed", removed, hidden_act="mish")
+    with pytest.raises(llmc.UnsupportedError, match="qnn: it has no op erf"):
+        plan_for_qualcomm(tmp_path / "kept", hidden_act="laplace")
+    removed = {"pass": Swap("erf", "relu"), "after": "legalize"}
+    assert "= relu(" in plan_for_qualcomm(tmp_path / "removed", removed, hidden_act="laplace")

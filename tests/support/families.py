@@ -70,7 +70,7 @@ ATTENTION_VARIANTS = {
     },
 }
 
-_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
 _GROUPED = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "n_shared_experts": 1, "first_k_dense_replace": 0}
 MIXTURES = {
     "granitemoe": {"model_type": "granitemoe", "num_local_experts": 6, "num_experts_per_tok": 2},

@@ -64,6 +64,18 @@ def expert_sum(lowering: Lowering, node: Node) -> str:
     )
 
 
+def swiglu(lowering: Lowering, node: Node) -> str:
+    """Lowers a SwiGLU that `QMoE` does not absorb."""
+    builder, x = lowering.builder, lowering.value(node.inputs[0])
+    alpha, beta, limit = (
+        builder.constant(node.attrs[name], lowering.float_type) for name in ("alpha", "beta", "limit")
+    )
+    gate, up = (builder.op("Slice", x, *(builder.constant([n]) for n in (first, 2**31, -1, 2))) for first in (0, 1))
+    gate, up = builder.op("Min", gate, limit), builder.op("Clip", up, builder.op("Neg", limit), limit)
+    gate = builder.op("Mul", gate, builder.op("Sigmoid", builder.op("Mul", gate, alpha)))
+    return builder.op("Mul", gate, builder.op("Add", up, beta))
+
+
 def _stack(lowering: Lowering, node: Node) -> list[str]:
     """Returns the integers, scales and bias of the node's experts, each with a leading axis for the expert."""
     builder, weight, outer = lowering.builder, node.weight, (node.experts, node.shape[-1])

@@ -46,8 +46,8 @@ def _reduction(op: str, lowering: Lowering, node: Node) -> str:
     return lowering.builder.op(op, lowering.value(node.inputs[0]), axes)
 
 
-def _decomposed(lowering: Lowering, node: Node) -> str:
-    """Lowers an op that a fused kernel usually absorbs, where that kernel cannot."""
+def _rope(lowering: Lowering, node: Node) -> str:
+    """Lowers RoPE where the attention kernel cannot apply it itself."""
     parts = node.decomposed()
     assert parts is not None
     return lowering.value(parts)
@@ -80,8 +80,8 @@ RULES: dict[str, Callable[[Lowering, Node], str]] = {
     "linear": matrices.linear,
     "rms_norm": partial(_norm, "SimplifiedLayerNormalization"),
     "layer_norm": partial(_norm, "LayerNormalization"),
-    "rope": _decomposed,
-    "swiglu": _decomposed,
+    "rope": _rope,
+    "swiglu": experts.swiglu,
     "expert_linear": experts.expert_linear,
     "expert_sum": experts.expert_sum,
     "causal_conv": recurrences.causal_conv,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from llmc.compiler.ir import Node
+from llmc.passes.fuse.norms import scalar
 from llmc.targets.composite import lower_parts
 from llmc.targets.qnn import attention, matrices, recurrences
 from llmc.targets.qnn.builder import Value
@@ -19,6 +20,15 @@ Rule = Callable[..., Value]  # (lowering, node, *inputs)
 
 def _direct(op: str, grid: Affine | None = None, **attrs: Any) -> Rule:
     return lambda lowering, node, *inputs: lowering.builder.op(op, grid or activation_grid(node), *inputs, **attrs)
+
+
+def _maximum(lowering: Lowering, node: Node, *inputs: Value) -> Value:
+    """Widens a single bound to a vector. The compiler gets a minimum and then a maximum with two numbers wrong."""
+    widened = [
+        lowering.builder.filled(float(item.weight.read()), node.shape[-1]) if scalar(item) is not None else x
+        for item, x in zip(node.inputs, inputs, strict=True)
+    ]
+    return lowering.builder.op("Max", activation_grid(node), *widened)
 
 
 def _rms_norm(lowering: Lowering, node: Node, x: Value) -> Value:
@@ -86,7 +96,7 @@ def _transpose(lowering: Lowering, node: Node, x: Value) -> Value:
 # LayerNormalization takes no 16-bit gain.
 RULES: dict[str, Rule] = {
     **{op.lower(): _direct(op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Exp", "Sqrt", "Relu")},
-    "maximum": _direct("Max"),
+    "maximum": _maximum,
     "minimum": _direct("Min"),
     "gelu": _direct("Gelu"),
     "gelu_tanh": _direct("Gelu", approximate="tanh"),

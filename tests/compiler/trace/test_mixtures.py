@@ -16,8 +16,8 @@ from tests.support.tracing import IDS, TOLERANCE, assert_interpreted_as_transfor
 
 @pytest.mark.parametrize("family", MIXTURES)
 def test_a_mixture_matches_transformers_on_a_text_that_uses_every_expert(tmp_path, family):
-    folder, ids, used = family_model(tmp_path, family), random_ids(200), []
-    program = traced(folder, 200).program
+    folder, ids, used = family_model(tmp_path, family), random_ids(250), []
+    program = traced(folder, 250).program
     assert_interpreted_as_transformers(folder, program, ids)
     experts = {node.inputs[1]: node.experts for node in program.find("expert_sum")}
 
@@ -65,5 +65,5 @@ def test_an_export_never_reads_a_layers_whole_stack(tmp_path, monkeypatch, famil
 def test_a_missing_expert_is_named(tmp_path):
     folder = family_model(tmp_path, "qwen2_moe")
     edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if "layers.1.mlp.experts.3." not in k})
-    with pytest.raises(InputError, match=r"layers\.1\.mlp\.experts.*\[12, "):
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.experts.*\[11, "):
         traced(folder)

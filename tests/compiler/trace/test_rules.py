@@ -79,6 +79,9 @@ def rank_groups(mlp, x):
 
 
 EXACT = {
+    "arithmetic on indices": lambda mlp, x: x + (x.argmax(-1, True) * 2 - 5) // 7 * 0.1,
+    "weights picked by indices": lambda mlp, x: mlp.up_proj.weight[x.argmax(-1)],
+    "a constant joined to activations": lambda mlp, x: torch.cat([x[..., 4:], torch.ones_like(x[..., :4])], -1),
     "maxima": lambda mlp, x: (
         x.max(x.tanh()) - x.view(1, -1, 8, 8).amax((2, 3))[..., None] + x.argmax(-1, True).float() / 64
     ),
@@ -105,8 +108,7 @@ REFUSED = {
     "a softmax over tokens": (lambda mlp, x: x.softmax(1), "mixes tokens"),
     "a maximum over tokens": (lambda mlp, x: x - x.amax(1, keepdim=True), "mixes tokens"),
     "the best tokens": (lambda mlp, x: x + x.topk(1, dim=1).values, "mixes tokens"),
-    "arithmetic on indices": (lambda mlp, x: x + x.argmax(-1, True) * 2, "route each token"),
-    "weights picked by indices": (lambda mlp, x: mlp.up_proj.weight[x.argmax(-1)], "route each token"),
+    "a remainder of indices": (lambda mlp, x: x + x.argmax(-1, True) % 2, "routing each token"),
     "a running sum": (lambda mlp, x: x.cumsum(1), "mixes tokens"),
     "a reshape across tokens": (lambda mlp, x: x.reshape(1, 64, -1).transpose(1, 2), "mixes tokens"),
     "an unknown op": (lambda mlp, x: x.sin(), "module model.layers.0.mlp uses the operation sin"),
