@@ -1,4 +1,4 @@
-"""Holds each target's plan against the export that follows it: size, peak memory and time."""
+"""Holds each target's plan against the export that follows it: size and peak memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PRECISIONS = (
     *((target, "A8W4") for target in ("onnx", "openvino", "onnx-genai", "openvino-genai", "executorch")),
     *((target, "A16W4") for target in ("executorch", "qnn")),
 )
-_HEADER = ["MB", "planned over written", "peak MiB", "planned over measured", "seconds", "estimated over measured"]
+_HEADER = ["MB", "planned over written", "peak MiB", "planned over measured"]
 
 
 def every_target(workspace: Workspace) -> None:
@@ -48,19 +48,7 @@ def _compare(workspace: Workspace, block: str, title: str, cases: dict[str, tupl
             max(run.mebibytes, run.result["peak_memory"] / 2**20),
         )
         sizes, peaks = planned["size"] / size, run.result["predicted_peak_memory"] / 2**20 / peak
-        seconds = workspace.report("planned")["seconds"]
-        times = run.result["predicted_seconds"] / seconds
-        rows.append(
-            [
-                label,
-                f"{size / 1e6:,.0f}",
-                f"{sizes:.3f}",
-                f"{peak:,.0f}",
-                f"{peaks:.2f}",
-                f"{seconds:,.0f}",
-                f"{times:.2f}",
-            ]
-        )
+        rows.append([label, f"{size / 1e6:,.0f}", f"{sizes:.3f}", f"{peak:,.0f}", f"{peaks:.2f}"])
         if abs(sizes - 1) > SIZE_TOLERANCE or peaks < 1:
             broken.append(label)
     pages.publish(block, pages.table([title, *_HEADER], rows))
