@@ -33,7 +33,8 @@ def graph_bytes(chunk: ChunkFile, form: Form) -> int:
     stage = _with_head(chunk)
     biased = bool(chunk.interface.find("distances"))
     distances = sum(_FLOAT * shape.tokens * (shape.cache + shape.tokens) for shape in stage.shapes) if biased else 0
-    return distances + costs.graph_bytes(stage, form)
+    share = 1 if form.static else 0.42  # floats need no quantize and dequantize ops
+    return distances + int(share * costs.graph_bytes(stage, form))
 
 
 def tokenizer_memory(vocabulary: int) -> int:
