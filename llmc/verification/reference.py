@@ -147,6 +147,8 @@ class Reference:
         return result
 
     def _apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten.to.dtype and args[1] == torch.float32:
+            return args[0]
         if func is aten.embedding.default and isinstance(args[0], _Streamed):
             return _look_up(args[0].weight, args[1])
         if func is aten.select.int and args[1] == 0:  # one expert, or a row such as the padding token's
