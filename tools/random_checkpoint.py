@@ -124,10 +124,20 @@ _LFM2 = {
     "max_position_embeddings": 128000,
     "layer_types": ["full_attention" if layer in (2, 5, 8, 10, 12, 14) else "conv" for layer in range(16)],
 }
+_GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 201088,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "attention_bias": True,
+    "tie_word_embeddings": False,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 _NORMS_ADD_ONE = ("gemma2", "gemma3_text", "qwen3_5", "qwen3_next")
 
 CONFIGS = {
     "granite-3.1-1b-a400m": _config("granitemoe", (1024, 512, 24, 16, 8, 64), **_GRANITE_EXPERTS),
+    "gpt-oss-20b": _config("gpt_oss", (2880, 2880, 24, 64, 8, 64), **_GPT_OSS),
     "lfm2-1.2b": _config("lfm2", (2048, 12288, 16, 32, 8, 64), **_LFM2),
     "llama-3.2-1b": _config("llama", (2048, 8192, 16, 32, 8, 64), **_llama3(32.0)),
     "llama-3.2-3b": _config("llama", (3072, 8192, 28, 24, 8, 128), **_llama3(32.0)),
@@ -162,10 +172,11 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     deviation: float
     mean: float = 0.0
+    byte_range: tuple[int, int] | None = None  # if set, it holds bytes that are uniform in this range, not bfloat16
 
     @property
     def nbytes(self) -> int:
-        return 2 * math.prod(self.shape)
+        return (1 if self.byte_range else 2) * math.prod(self.shape)
 
 
 def list_weights(config: dict[str, Any]) -> list[Weight]:
@@ -220,16 +231,31 @@ def _weights_in_transformers(config: dict[str, Any]) -> list[Weight]:
     tensors = {
         id(tensor): (name, tuple(tensor.shape)) for name, tensor in reversed(model.state_dict(keep_vars=True).items())
     }
-    return [Weight(name, shape, *spread(name, shape)) for name, shape in reversed(tensors.values())]
+    weights = [Weight(name, shape, *spread(name, shape)) for name, shape in reversed(tensors.values())]
+    return [part for weight in weights for part in _in_mxfp4(weight)] if "quantization_config" in config else weights
+
+
+def _in_mxfp4(weight: Weight) -> list[Weight]:
+    """Returns a stack of experts as gpt-oss's files hold it, and any other weight as it is."""
+    if len(weight.shape) != 3:
+        return [weight]
+    experts, inputs, outputs = weight.shape
+    exponent = 127 + round(math.log2(inputs**-0.5 / 3))  # random 4-bit floats have a deviation of about 3
+    return [
+        Weight(f"{weight.name}_blocks", (experts, outputs, inputs // 32, 16), 0, byte_range=(0, 256)),
+        Weight(f"{weight.name}_scales", (experts, outputs, inputs // 32), 0, byte_range=(exponent - 1, exponent + 1)),
+    ]
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Returns the language model's part of a config.json, as a float model."""
+    """Returns the language model's part of a config.json, as a float model unless it is in MXFP4."""
     from transformers import PreTrainedConfig
 
     config, _ = PreTrainedConfig.get_config_dict(path)
     text = {key: config[key] for key in ("tie_word_embeddings",) if key in config} | config.get("text_config", config)
-    return {key: value for key, value in text.items() if key not in ("quantization_config", "auto_map", "_commit_hash")}
+    if text.get("quantization_config", {}).get("quant_method") != "mxfp4":
+        text.pop("quantization_config", None)
+    return {key: value for key, value in text.items() if key not in ("auto_map", "_commit_hash")}
 
 
 def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
@@ -279,7 +305,8 @@ def _write_shard(file: BinaryIO, weights: list[Weight], seed: int) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for weight in weights:
-        header[weight.name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end + weight.nbytes]}
+        dtype = "U8" if weight.byte_range else "BF16"
+        header[weight.name] = {"dtype": dtype, "shape": weight.shape, "data_offsets": [end, end + weight.nbytes]}
         end += weight.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -287,6 +314,10 @@ def _write_shard(file: BinaryIO, weights: list[Weight], seed: int) -> None:
     for weight in weights:
         # Seeded by name, so that a model cut to fewer layers is a part of the whole one.
         generator = np.random.default_rng([seed, zlib.crc32(weight.name.encode())])
+        if weight.byte_range:
+            for start in range(0, weight.nbytes, TILE):
+                file.write(generator.integers(*weight.byte_range, min(TILE, weight.nbytes - start), np.uint8).data)
+            continue
         floats = (_normal_quantiles() * weight.deviation + weight.mean).astype(np.float32)
         as_bf16 = ((floats.view(np.uint32) + 0x8000) >> 16).astype("<u2")
         for start in range(0, weight.nbytes // 2, TILE):

@@ -104,6 +104,8 @@ def _join_shapes(args: list[str]) -> list[str]:
     help="JSON whose prompt_no_input wraps each prompt at {instruction}. [default: the chat template]",
 )
 @click.option("--rotate/--no-rotate", default=None, help="Fold rotations into the weights. [default: llmc decides]")
+@click.option("--refine", is_flag=True, default=None, help="Spend about four times as long on gptq, for a lower KL.")
+@click.option("--requantize", is_flag=True, default=None, help="Round an already quantized checkpoint again.")
 @click.option(
     "--max-size", metavar="SIZE", help="Limit for one target on one chip (92MB). Spare room buys finer weights."
 )

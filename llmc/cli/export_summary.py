@@ -56,6 +56,8 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     yield f"{plan.model}: {plan.layers} layers, {plan.parameters / 1e6:,.0f}M parameters"
     calibration = f", calibrated on {plan.calibration_tokens:,} tokens" if plan.calibration_tokens else ""
     yield f"{plan.precision} by {plan.method}{calibration}; shapes {', '.join(plan.shapes)}"
+    if plan.quantized_source:
+        yield plan.quantized_source
     for target in plan.targets:
         yield f"\n{target.name}: {format_size(target.size)} ({target.computes})"
         for stage in target.stages:

@@ -38,6 +38,7 @@ class Capabilities:
     features: frozenset[str] = frozenset()  # the optional op features that it supports: see `Op.features`
     normal_float_groups: GroupSizes = ()  # the group sizes at which it supports NF4
     folds_layers: bool = False  # equal layers share one binary, so mixed precision must keep them equal
+    zero_points: bool = False  # it holds asymmetric integers
 
     def takes(self, node: Node) -> bool:
         """Returns whether the target has the node's op, with every optional feature that the node uses."""
@@ -69,4 +70,5 @@ def common(all_of: Sequence[Capabilities]) -> Capabilities:
             size for size in first.normal_float_groups if all(size in item.normal_float_groups for item in all_of)
         ),
         folds_layers=any(item.folds_layers for item in all_of),
+        zero_points=all(item.zero_points for item in all_of),
     )

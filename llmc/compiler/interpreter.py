@@ -76,6 +76,11 @@ class Batch:
         return checkpoint(self.project, x, rows, use_reentrant=False) if x.requires_grad else self.project(x, rows)
 
 
+def first_tokens(lengths: Sequence[int]) -> Tensor:
+    """Returns where each of a batch's sequences starts."""
+    return torch.tensor([0, *lengths[:-1]]).cumsum(0)
+
+
 def evaluate(
     targets: Sequence[Node], known: Mapping[Node, Tensor], batch: Batch, observe: Observer | None = None
 ) -> list[Tensor]:

@@ -14,6 +14,7 @@ from llmc.exporter.planning.run_memory import run_memory
 from llmc.exporter.targets import check_further_inputs, check_layer_kinds, check_support
 from llmc.inputs.options import ExportOptions, PassSpec
 from llmc.passes.fuse import Fuse
+from llmc.passes.keep_integers import KeepIntegers, graph_has_integers
 from llmc.passes.legalize import Legalize
 from llmc.passes.quantize import Formats, Quantize, WeightRule
 from llmc.passes.rotate import Rotate
@@ -49,8 +50,9 @@ def shared_passes(options: ExportOptions, spare_bytes: int = 0) -> list[Pass]:
     calibrated = options.resolved_method == "gptq"
     rotate = calibrated if options.rotate is None else options.rotate
     own = _target_quantizer(options)
-    quantize = own if isinstance(own, Quantize) else Quantize(weight_formats(options), calibrated, spare_bytes)
-    return [Fuse(), *([Rotate()] if rotate else []), quantize]
+    formats = weight_formats(options)
+    quantize = own if isinstance(own, Quantize) else Quantize(formats, calibrated, spare_bytes, options.refine)
+    return [Fuse(), *([Rotate(formats if options.refine else None)] if rotate else []), quantize]
 
 
 def custom_passes(options: ExportOptions, targets: Sequence[Target]) -> CustomPasses:
@@ -84,6 +86,11 @@ def compile_program(
         program = run_passes(program, [step], context, dump)
         # A user's quantizer is measured against the float program, as llmc's own is.
         if not any(isinstance(weight, QuantizedWeight) for weight in program.graph.weights):
+            float_program = program
+    if not options.requantize and graph_has_integers(program.graph):
+        before, program = program, run_passes(program, [KeepIntegers()], context, dump)
+        # Unless scales were rounded, nothing was lost, so the closing check holds this program to the strict limit.
+        if float_program is before and not context.findings["kept_integers"]["rounded_scales"]:
             float_program = program
     if last_run:
         custom.warn_of_idle(context.planning)  # before calibration, which may take hours

@@ -116,7 +116,7 @@ class Export:
         return prepared
 
     def _fill(self, folder: Path, prepared: Preparation) -> None:
-        options, plan, context = self.options, prepared.plan, prepared.context
+        options, plan, context = prepared.options, prepared.plan, prepared.context
         traced = prepared.model.trace.program
         compiled = compile_program(traced, options, prepared.targets, prepared.custom, context, plan.spare_bytes)
         release_memory()

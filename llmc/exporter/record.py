@@ -37,7 +37,7 @@ def make_manifest(
 ) -> Manifest:
     files = _file_entries(folder)
     checkpoint, graph = prepared.model.checkpoint, compiled.quantized.graph
-    sources = [checkpoint.folder / "config.json", *checkpoint.weight_files]
+    sources = [checkpoint.config_file, *checkpoint.weight_files]
     model = SourceModel(
         name=checkpoint.name,
         model_type=prepared.model.source.model_type,
@@ -95,13 +95,16 @@ def _resolved_recipe(
     matrices = [node.weight for node in matrix_nodes(compiled.quantized) if node.layer is not None]
     grids = [item.grid for item in matrices if isinstance(item, QuantizedWeight)]
     sizes = Counter(grid.group_size or "channel" for grid in grids if grid.bits == options.precision.weight_bits)
+    rotation = prepared.context.findings.get("rotation", {})
     recipe: dict[str, Any] = {
         "model": prepared.plan.model,
         "targets": list(options.targets),
         "precision": str(options.precision),
         "method": options.resolved_method,
         "group_size": options.group_size or next((size for size, _ in sizes.most_common(1)), None),
-        "rotate": prepared.context.findings.get("rotation", {}).get("residual", False),
+        "rotate": bool(rotation.get("residual") or rotation.get("online")),
+        "refine": options.refine,
+        "requantize": options.requantize,
         "max_size": options.max_size,
         "chunks": options.chunks,
         "shapes": [str(shape) for shape in options.shapes],

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from llmc.bundle.towers import describe_dropped, other_towers
+from llmc.compiler.checkpoint.meta_files import PARAMS_NAME
 from llmc.errors import InputError
+from llmc.exporter.meta_tokenizer import load_meta_tokenizer
 from llmc.runtime import generation_fields as fields
 from llmc.runtime.sampling import Sampling
 from llmc.runtime.text import (
@@ -45,7 +47,7 @@ def write_text_files(source_folder: Path, config: dict[str, Any], bundle_folder:
     if tokenizer is not None:
         _write_templates(tokenizer, source_folder, bundle_folder)
         # A fine-tune often changes the tokenizer's eos_token, and leaves the base model's id in both configs.
-        stop_ids = [settings, {"eos_token_id": tokenizer.eos_token_id}]
+        stop_ids = [settings, {"eos_token_id": getattr(tokenizer, "stop_ids", tokenizer.eos_token_id)}]
         settings["eos_token_id"] = _token_ids(stop_ids, "eos_token_id")
     _write_json(bundle_folder / GENERATION_CONFIG_NAME, settings)
 
@@ -148,6 +150,9 @@ def _token_ids(sources: list[dict[str, Any]], key: str) -> list[int]:
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    described = any((folder / name).is_file() for name in (TOKENIZER_NAME, TOKENIZER_CONFIG_NAME))
+    if (folder / PARAMS_NAME).is_file() and (folder / "tokenizer.model").is_file() and not described:
+        return load_meta_tokenizer(folder / "tokenizer.model")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
     except Exception as error:  # each file format's parser raises its own kinds

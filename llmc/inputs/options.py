@@ -47,6 +47,8 @@ class ExportOptions(BaseModel):
     calibration_device: str = "cpu"
     preformatter: Path | None = None
     rotate: bool | None = None
+    refine: bool = False
+    requantize: bool = False
     max_size: int | None = None
     max_kl: float | None = None
     chunks: int | Literal["auto"] = "auto"
@@ -112,6 +114,11 @@ class ExportOptions(BaseModel):
             raise ValueError(
                 f"Method {self.method} needs calibration data. Name some with --calibration, or use --method rtn."
             )
+        if self.refine and self.resolved_method != "gptq":
+            raise ValueError(
+                f"--refine improves on method gptq, and this export's method is {self.resolved_method}. "
+                "Use a 4-bit precision with calibration text and --method gptq, or remove --refine."
+            )
         if self.calibration == "none":
             for name in ("preformatter", "calibration_tokens", "calibration_window"):
                 if getattr(self, name) is not None:
@@ -147,6 +154,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "calibration_device": values.device,
     "preformatter": values.path,
     "rotate": values.boolean,
+    "refine": values.boolean,
+    "requantize": values.boolean,
     "max_size": values.size,
     "max_kl": values.non_negative,
     "chunks": values.chunks,

@@ -14,6 +14,8 @@ from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import head_of
 from llmc.compiler.weights import ComputedWeight, ExpertwiseWeight, MappedWeight, QuantizedWeight, Weight
+from llmc.passes.online_rotation import rotate_online, rotated_inputs
+from llmc.passes.quantize import Formats
 
 log = logging.getLogger("llmc")
 
@@ -27,10 +29,19 @@ class Rotate(Pass):
     linear(rms_norm(x, g), W)  ->  linear(rms_norm(x R), W diag(g) R)
 
     The final norm's weight becomes a separate width-by-width matrix, so that a tied head stays tied.
+
+    Given the `online` formats, matrices with 4 bits and one scale a row have their inputs rotated at run time instead.
     """
+
+    online: Formats | None = None
 
     def run(self, program: Program, context: Context) -> Program:
         graph, heads = _rotate_value_heads(program.graph)
+        if self.online and (readers := rotated_inputs(graph, self.online.assign(graph, context.capabilities))):
+            graph = rotate_online(graph, readers)
+            if not all(x.traits.elementwise for x in readers):  # else every norm's gain can still be folded
+                context.findings["rotation"] = {"residual": False, "value_heads": heads, "online": len(readers)}
+                return Program.of(graph)
         stream, obstacle = _residual_stream(graph)
         context.findings["rotation"] = {"residual": obstacle is None, "value_heads": heads}
         if obstacle is None:

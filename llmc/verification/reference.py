@@ -18,6 +18,7 @@ from llmc.compiler.progress import Advance
 from llmc.compiler.trace.source import SourceNetwork, quiet_transformers
 from llmc.compiler.weights import Weight
 from llmc.errors import UnsupportedError
+from llmc.verification.plain_decoding import plain_values
 
 TILE_ELEMENTS = 2**21
 
@@ -74,7 +75,7 @@ class Reference:
         self._block: tuple[Tensor, int, int] | None = None  # set while `logits` runs
         self._skipped: dict[str, Any] = {}
         self._on_layer: Callable[[int, Tensor], None] = lambda index, hidden: None
-        weights = source.weights(model)
+        weights = source.decoded_by(plain_values).weights(model)
         modules = dict(model.named_modules(remove_duplicate=False))
         head = model.get_output_embeddings() or model.get_input_embeddings()
         self._head = next(weights[f"{path}.weight"] for path, module in modules.items() if module is head)

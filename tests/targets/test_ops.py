@@ -76,6 +76,7 @@ def routing(x):
         "top_k of everything": op("top_k", odd, k=13),
         "gather in groups": op("gather", groups, best_in_groups),
         "indices that were moved": op("gather", op("neg", x), moved),
+        "permute": op("permute", x, weights={"weight": ArrayWeight(torch.arange(WIDTH) * 7 % WIDTH)}),
         "a router's weights": op("div", shares, op("sum", shares, axis=0)),
         "negative integers": op("to_int", op("sub", op("to_float", best), 20.0)),
         "computed indices": op("gather", x, op("to_int", op("sub", WIDTH - 1.0, op("to_float", best)))),

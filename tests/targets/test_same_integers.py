@@ -1,55 +1,25 @@
 """One export puts the same integers in every target's files. Each is read back with its vendor's own reader."""
 
-import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 
 import llmc
-from llmc.runtime.engines.openvino import openvino
 from tests.support import qnn_integers
 from tests.support.executorch_files import product_integers, without_workers
 from tests.support.models import tiny_model
+from tools.bench.stored_integers import from_onnx, from_openvino, graph_files
 
 # q, k, v, o, gate, up and down of one layer, and the head
 ROWS = 64 + 32 + 32 + 64 + 128 + 128 + 64 + 320
-
-
-def graph_files(bundle, target):
-    stages = bundle.manifest.targets[target].stages
-    return [bundle.path / stage.graphs[0].file for stage in stages if stage.role != "embedding"]
-
-
-def from_onnx(bundle):
-    for file in graph_files(bundle, "onnx"):
-        graph = onnx.load(file).graph
-        tensors = {tensor.name: tensor for tensor in graph.initializer}
-        for node in graph.node:
-            if node.op_type == "MatMulNBits":
-                stored = numpy_helper.to_array(tensors[node.input[1]])
-                stored = stored.reshape(len(stored), -1).astype(np.int16)
-                # A head's matrices are 8-bit, even where the 4-bit kernel reads their bytes in halves.
-                if helper.get_node_attr_value(node, "bits") == 8 or file.name.startswith("head"):
-                    yield stored - 128
-                else:
-                    yield np.stack([stored & 15, stored >> 4], -1).reshape(len(stored), -1) - 8
-
-
-def from_openvino(bundle):
-    for file in graph_files(bundle, "openvino"):
-        weights = next(file.parent.glob("*.bin"))
-        for node in openvino.Core().read_model(file, weights).get_ordered_ops():
-            if node.get_type_name() == "Constant" and node.get_element_type().get_type_name() in ("i4", "i8"):
-                yield node.get_data(dtype=np.int32, copy=True).reshape(node.get_output_shape(0)[0], -1)
+ROLES = ("chunk", "head")
 
 
 def from_executorch(bundle):
-    return [matrix for file in graph_files(bundle, "executorch") for matrix in product_integers(file)]
+    return [matrix for file in graph_files(bundle, "executorch", *ROLES) for matrix in product_integers(file)]
 
 
 READERS = {
-    "onnx": from_onnx,
-    "openvino": from_openvino,
+    "onnx": lambda bundle: from_onnx(bundle, *ROLES),
+    "openvino": lambda bundle: from_openvino(bundle, *ROLES),
     "executorch": from_executorch,
     "qnn": qnn_integers.read_integers,
 }

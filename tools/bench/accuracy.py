@@ -9,9 +9,13 @@ from tools.bench.exporting import PEER_OF, exporters
 from tools.bench.measure import Measurement, measure
 from tools.bench.workspace import DRIVERS, ROOT, Workspace
 
-_OTHER_TEXTS = ("code", "chat", "maths", "languages")
+OTHER_TEXTS = ("code", "chat", "maths", "languages")
 _A8W4 = ("-p", "A8W4", "--no-verify")
-_TOKENS = {"135M": 32_768, "360M": 16_384, "1.7B": 8_192}  # under the default for the larger two, to bound the time
+_TOKENS = {"135M": 12_288, "360M": 16_384, "1.7B": 8_192}  # under the default for the larger two, to bound the time
+
+
+def other_text(kind: str) -> Path:
+    return ROOT / "tools" / "texts" / f"{kind}.txt"
 
 
 def _scored(workspace: Workspace, name: str, model: Path, *flags: object) -> list[str]:
@@ -74,12 +78,9 @@ def by_size(workspace: Workspace) -> None:
     rows = []
     for label, flags in cases.items():
         figures = _scored(workspace, "sized", model, *_A8W4, *flags)
-        others = (
-            workspace.score("sized", model, "--windows", 4, text=ROOT / "tools" / "texts" / f"{kind}.txt")
-            for kind in _OTHER_TEXTS
-        )
+        others = (workspace.score("sized", model, "--windows", 4, text=other_text(kind)) for kind in OTHER_TEXTS)
         rows.append([label, *figures, *(f"{found['kl']:.3f}" for found in others)])
-    header = ["135M at A8W4", "MB", "KL", "top-1", *(f"KL, {kind}" for kind in _OTHER_TEXTS)]
+    header = ["135M at A8W4", "MB", "KL", "top-1", *(f"KL, {kind}" for kind in OTHER_TEXTS)]
     pages.publish("sizes", pages.table(header, rows))
 
 

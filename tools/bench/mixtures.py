@@ -1,11 +1,22 @@
-"""Mixtures of experts: a real one's accuracy, and a large one's memory."""
+"""Mixtures of experts and hybrids: a real mixture beside llama.cpp, a large one's memory, and a hybrid's speed."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
 import llmc
-from tools.bench import pages
-from tools.bench.exporting import MEMORY_HEADER, memory_row
-from tools.bench.workspace import Workspace
+from tools.bench import llama_cpp, pages
+from tools.bench.exporting import DATA_FREE, MEMORY_HEADER, memory_row
+from tools.bench.measure import measure
+from tools.bench.running import start_driver, timed_round
+from tools.bench.workspace import DRIVERS, Workspace, folder_megabytes
+
+Runner = tuple[Path | str, str, Path]  # an interpreter, a driver and its model
 
 
 def granite(workspace: Workspace) -> None:
@@ -16,8 +27,49 @@ def granite(workspace: Workspace) -> None:
         reply = "".join(piece.text for piece in session.generate(question, 30, temperature=0))
     if "Paris" not in reply:
         raise RuntimeError(f"Granite's reply is {reply!r}.")
-    row = ["`gptq`", *workspace.figures("granite", workspace.score("granite", model)), *memory_row("", run)[1:4]]
-    pages.publish("granite", pages.table(["method", "MB", "KL", "top-1", *MEMORY_HEADER[1:4]], [row]))
+    folder = llama_cpp.export(workspace, model, "llama.cpp-granite")
+    score = measure([llama_cpp.python(workspace), DRIVERS / "score_peer.py", model, folder, workspace.text]).result
+    rows = [
+        ["llmc `gptq`", *workspace.figures("granite", workspace.score("granite", model)), *memory_row("", run)[2:4]],
+        ["llama.cpp Q4_0", *workspace.figures(folder.name, score), "", ""],
+    ]
+    pages.publish("granite", pages.table(["Granite", "MB", "KL", "top-1", "export's peak MiB", "predicted MiB"], rows))
+
+
+def granite_speed(workspace: Workspace) -> None:
+    """It runs the bundle of the `granite` section, if that is there."""
+    model, bundle = workspace.model("granite"), workspace.output("granite")
+    if not bundle.exists():
+        workspace.export(model, "granite", "-p", "A8W4")
+    peer = (llama_cpp.python(workspace), "time_llama_cpp.py", llama_cpp.export(workspace, model, "llama.cpp-granite"))
+    rows = _speeds(workspace, [(sys.executable, "time_llmc.py", bundle), peer])
+    pages.publish("granite speed", pages.table(["Granite", "llmc", "llama.cpp", "llmc over peer"], rows))
+
+
+def hybrid_speed(workspace: Workspace) -> None:
+    model, python = workspace.random_model("qwen3.5-0.8b", 24), workspace.peer_python("onnxruntime-genai")
+    ours, theirs = workspace.output("qwen3.5"), workspace.output("builder-qwen3.5")
+    if not (theirs / "genai_config.json").exists():
+        measure([python, DRIVERS / "wrap_qwen3_5.py", model, wrapped := workspace.output("wrapped", fresh=True)])
+        workspace.peer_export("onnxruntime-genai", wrapped, theirs.name, "--extra_options", "exclude_embeds=false")
+    if not ours.exists():
+        workspace.export(model, ours.name, *DATA_FREE)
+    rows = _speeds(workspace, [(sys.executable, "time_llmc.py", ours), (python, "time_onnx_genai.py", theirs)])
+    sizes = [folder_megabytes(folder) for folder in (ours, theirs)]
+    rows.append(["MB", *(f"{size:,.0f}" for size in sizes), f"{sizes[0] / sizes[1]:.2f}"])
+    pages.publish(
+        "hybrid speed", pages.table(["Qwen3.5-0.8B's size", "llmc", "onnxruntime-genai", "llmc over peer"], rows)
+    )
+
+
+def _speeds(workspace: Workspace, runners: Sequence[Runner]) -> list[list[str]]:
+    with ExitStack() as stack:
+        drivers = [stack.enter_context(start_driver(*runner)) for runner in runners]
+        rounds = np.array([timed_round(seed, *drivers) for seed in range(workspace.repeats + 3)])[1:]
+    return [
+        [label, *(f"{np.median(rates):,.1f}" for rates in pair), pages.ratios(*pair)]
+        for label, pair in zip(("prefill, tokens/s", "decode, tokens/s"), rounds.T.tolist(), strict=False)
+    ]
 
 
 def large_mixture(workspace: Workspace) -> None:

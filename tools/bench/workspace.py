@@ -24,6 +24,10 @@ _TORCH = "torch==2.13.0"
 _PEERS = {
     "onnxruntime-genai": ["onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "transformers==5.27.1"],
     "executorch": ["executorch==1.4.1", "safetensors", "transformers==5.27.1"],
+    "llama.cpp": ["sentencepiece", "protobuf", "requests", "transformers==5.27.1"],  # what its converter needs
+    "quantizers": ["auto-round==0.16.1", "llmcompressor==0.15.*", "compressed-tensors==0.20.1"],
+    # llm-compressor needs the older compressed-tensors, and transformers loads zero points only with the newer.
+    "quantized-models": ["auto-round==0.16.1", "compressed-tensors==0.21.*", "transformers==5.27.1"],
     "optimum-intel": ["optimum-intel==2.2.*", "nncf==3.4.0", "openvino==2026.4.1", "openvino-genai==2026.4.1.0"],
 }
 
@@ -95,12 +99,12 @@ class Workspace:
     def report(self, name: str) -> dict[str, Any]:
         return json.loads((self.output(name) / "report.json").read_text())
 
-    def peer_export(self, peer: str, model: Path, name: str) -> Measurement:
+    def peer_export(self, peer: str, model: Path, name: str, *more: str) -> Measurement:
         python, output = self.peer_python(peer), self.output(name, fresh=True)
         if peer == "onnxruntime-genai":
             scratch = self.output("builder-cache", fresh=True)
             builder = [python, "-m", "onnxruntime_genai.models.builder", "-c", scratch]
-            return measure([*builder, "-i", model, "-o", output, "-p", "int4", "-e", "cpu"])
+            return measure([*builder, "-i", model, "-o", output, "-p", "int4", "-e", "cpu", *more])
         flags = "--task text-generation-with-past --weight-format int4 --sym --ratio 1.0 --group-size 64"
         return measure([python.with_name("optimum-cli"), "export", "openvino", "-m", model, *flags.split(), output])
 

@@ -17,6 +17,7 @@ import huggingface_hub as hf
 from huggingface_hub import constants, errors, utils
 
 from llmc.compiler.checkpoint.layout import ENTRY_FILES, Layout, find_layout, merge_shards
+from llmc.compiler.checkpoint.meta_files import PARAMS_NAME
 from llmc.compiler.checkpoint.safetensors_file import header_length, parse_header
 from llmc.compiler.checkpoint.stored_tensor import StoredTensor
 from llmc.errors import InputError
@@ -28,6 +29,7 @@ _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.
 _SMALL_FILES = (
     *_VOCABULARIES,
     "config.json",
+    PARAMS_NAME,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -144,8 +146,8 @@ def open_snapshot(repo: str, revision: str | None, *, with_code: bool, require_w
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Snapshot | None:
-    config = hf.try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
+    found = (hf.try_to_load_from_cache(repo, name, revision=revision) for name in ("config.json", PARAMS_NAME))
+    if (config := next((path for path in found if isinstance(path, str)), None)) is None:
         return None
     folder = Path(config).parent
     files = filter(Path.is_file, folder.rglob("*"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from llmc.compiler.checkpoint.files import GET_AGAIN, read_json_object
+from llmc.compiler.checkpoint.meta_files import is_meta_form, weight_file
 from llmc.compiler.checkpoint.safetensors_file import read_safetensors_header
 from llmc.compiler.checkpoint.stored_tensor import StoredTensor
 from llmc.compiler.checkpoint.torch_file import read_torch_header
@@ -30,7 +31,7 @@ def find_layout(folder: Path, names: Collection[str]) -> Layout | None:
     for entry in ENTRY_FILES:
         if entry in names:
             return _read_index(folder / entry) if entry.endswith(".json") else Layout([entry])
-    return _shards_without_index(names)
+    return _shards_without_index(names) or (Layout([weight_file(names)]) if is_meta_form(names) else None)
 
 
 def read_tensors(folder: Path, layout: Layout) -> dict[str, StoredTensor]:

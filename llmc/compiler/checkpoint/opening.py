@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from llmc.compiler.checkpoint.files import read_json_object
 from llmc.compiler.checkpoint.layout import ENTRY_FILES, Layout, find_layout, no_weights_error, read_tensors
+from llmc.compiler.checkpoint.meta_files import PARAMS_NAME, MetaParams, is_meta_form, read_params
+from llmc.compiler.checkpoint.quantized import Scheme, read_scheme, unpacked
 from llmc.compiler.checkpoint.stored_tensor import StoredTensor
 from llmc.compiler.full_disk import WrittenFolder, naming_full_disk
 from llmc.compiler.input_files import InputFiles
@@ -25,7 +27,7 @@ log = logging.getLogger("llmc")
 
 # What llmc or transformers may read besides the weights. Other files in the folder, such as logs, are free to change.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "*.index.json", "*.py"),
+    *("config.json", PARAMS_NAME, "generation_config.json", "*.index.json", "*.py"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json"),
     *("*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
 )
@@ -47,6 +49,17 @@ class Checkpoint:
     inputs: InputFiles = field(default_factory=InputFiles, repr=False)
     """Its files, watched for changes from before their first read."""
     _pending: tuple[Snapshot, Layout] | None = field(default=None, repr=False)
+    scheme: Scheme | None = None
+    """How it is quantized, if it is. `tensors` then has each packed matrix as one entry."""
+    meta_params: MetaParams | None = field(default=None, repr=False)
+    """Set for Meta's own form, whose `config` is made from these."""
+
+    @property
+    def config_file(self) -> Path:
+        return self.folder / (PARAMS_NAME if self.meta_params else "config.json")
+
+    def list_tensors(self, stored: Mapping[str, StoredTensor]) -> None:
+        self.tensors = unpacked(self.scheme, self.meta_params.renamed(stored) if self.meta_params else stored)
 
     def fetch_weights(self) -> None:
         """Downloads whichever weight files are still on the hub."""
@@ -55,7 +68,7 @@ class Checkpoint:
             with _naming_full_download_disk():
                 snapshot.download(layout)
             self.inputs.add(*self.weight_files)
-            self.tensors = read_tensors(self.folder, layout)
+            self.list_tensors(read_tensors(self.folder, layout))
             self.download_bytes, self._pending = 0, None
 
 
@@ -78,7 +91,7 @@ def open_checkpoint(
     text = text.removeprefix("https://huggingface.co/").removeprefix("hf://")
     near = _nearest_path(Path(text))
     hint = f" Did you mean {near}?" if near else ""
-    if isinstance(model, Path) or not hub.is_hub_id(text) or text.endswith((".json", ".safetensors", ".bin")):
+    if isinstance(model, Path) or not hub.is_hub_id(text) or text.endswith((".json", ".safetensors", ".bin", ".pth")):
         raise InputError(f"{text} does not exist. Name a checkpoint's folder, or a hub id such as owner/model.{hint}")
     try:
         with _naming_full_download_disk():
@@ -98,7 +111,8 @@ def _model_folder(path: Path, revision: str | None) -> Path:
     if not path.is_dir():
         if path.suffix.lower() == ".gguf":
             raise no_weights_error(str(path.parent), [path.name])
-        if path.name != "config.json" and path.name not in ENTRY_FILES:
+        in_meta_form = path.suffix == ".pth" and path.with_name(PARAMS_NAME).exists()
+        if path.name not in ("config.json", PARAMS_NAME, *ENTRY_FILES) and not in_meta_form:
             raise InputError(f"{path} is not a checkpoint. Name the model's folder, or the config.json in it.")
         # Not resolved first: in the hub's cache, the file is a link into a folder of blobs.
         path = path.parent
@@ -115,50 +129,53 @@ def _open_folder(folder: Path, revision: str | None, require_weights: bool) -> C
         name, commit = folder.parent.parent.name.removeprefix("models--").replace("--", "/"), folder.name
     elif revision:
         log.warning("Revision %s is ignored, because %s is a local folder.", revision, folder)
-    inputs = _watch_small_files(folder)
-    checkpoint = Checkpoint(name, folder, commit, _read_config(folder, str(folder), names), inputs=inputs)
+    checkpoint = _with_config(name, folder, commit, str(folder), names)
     layout = find_layout(folder, names)
     if layout is None:
         if require_weights:
             raise no_weights_error(str(folder), names)
     elif require_weights or any((folder / file).exists() for file in layout.files):
         checkpoint.weight_files = [folder / file for file in layout.files]
-        inputs.add(*checkpoint.weight_files)
-        checkpoint.tensors = read_tensors(folder, layout)
+        checkpoint.inputs.add(*checkpoint.weight_files)
+        checkpoint.list_tensors(read_tensors(folder, layout))
     return checkpoint
 
 
 def _open_snapshot(snapshot: Snapshot, require_weights: bool) -> Checkpoint:
     folder, names = snapshot.folder, snapshot.sizes
-    inputs = _watch_small_files(folder)
-    config = _read_config(folder, snapshot.repo, names)
-    checkpoint = Checkpoint(snapshot.repo, folder, snapshot.commit, config, inputs=inputs)
+    checkpoint = _with_config(snapshot.repo, folder, snapshot.commit, snapshot.repo, names)
     layout = find_layout(folder, names)
     if layout is None:
         if require_weights:
             raise no_weights_error(snapshot.repo, names)
         return checkpoint
     checkpoint.weight_files = [folder / file for file in layout.files]
-    inputs.add(*checkpoint.weight_files)
+    checkpoint.inputs.add(*checkpoint.weight_files)
     if all(path.exists() for path in checkpoint.weight_files):
-        checkpoint.tensors = read_tensors(folder, layout)
+        checkpoint.list_tensors(read_tensors(folder, layout))
         return checkpoint
     unlisted = [file for file in layout.files if file not in names]
     if unlisted and require_weights:
         raise InputError(f"{snapshot.repo} lacks the shard {unlisted[0]} on the hub. Try another --revision.")
-    checkpoint.tensors = {} if unlisted else snapshot.remote_tensors(layout)
+    checkpoint.list_tensors({} if unlisted else snapshot.remote_tensors(layout))
     checkpoint.download_bytes = snapshot.bytes_to_download(layout)
     checkpoint._pending = (snapshot, layout)
     return checkpoint
 
 
-def _watch_small_files(folder: Path) -> InputFiles:
+def _with_config(name: str, folder: Path, commit: str, where: str, names: Collection[str]) -> Checkpoint:
     inputs = InputFiles()
     inputs.add(*(path for pattern in _SMALL_FILES for path in folder.glob(pattern)))
-    return inputs
+    in_meta_form = is_meta_form(names) and set(ENTRY_FILES).isdisjoint(names)
+    if in_meta_form or (PARAMS_NAME in names and "config.json" not in names):
+        params = read_params(folder)
+        config, scheme = params.config(), params.scheme()
+        return Checkpoint(name, folder, commit, config, inputs=inputs, scheme=scheme, meta_params=params)
+    config = _read_config(folder, where, names)
+    return Checkpoint(name, folder, commit, config, inputs=inputs, scheme=read_scheme(config))
 
 
-def _read_config(folder: Path, where: str, names: Mapping[str, int] | set[str]) -> dict[str, Any]:
+def _read_config(folder: Path, where: str, names: Collection[str]) -> dict[str, Any]:
     if "config.json" not in names:
         error = no_weights_error(where, names)
         if isinstance(error, UnsupportedError):
@@ -166,16 +183,7 @@ def _read_config(folder: Path, where: str, names: Mapping[str, int] | set[str]) 
         inner = sorted(folder.glob("*/config.json"))
         remedy = f"Did you mean {inner[0].parent}?" if inner else "Name a folder that save_pretrained wrote."
         raise InputError(f"{where} has no config.json, so it is not a transformers checkpoint. {remedy}")
-    config = read_json_object(folder / "config.json")
-    for part in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if isinstance(part, dict) and isinstance(part.get(key), dict) and part[key]:
-                method = part[key].get("quant_method")
-                raise UnsupportedError(
-                    f"{where} is already quantized{f' with {method}' if method else ''}: its config.json has "
-                    f"{key}. Export the bf16, fp16 or fp32 model that it was made from."
-                )
-    return config
+    return read_json_object(folder / "config.json")
 
 
 def _nearest_path(path: Path) -> Path | None:

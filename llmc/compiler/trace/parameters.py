@@ -91,6 +91,15 @@ def apply(recorder: Recorder, func: Any, name: str, args: Any, kwargs: dict[str,
     return tree_unflatten([Symbol(recorder, output.shape, Parameter(weight)) for output, weight in pairs], nesting)
 
 
+def joined_stacks(stack: Weight) -> Sequence[Weight]:
+    """Returns the stacks whose matrices this one joins along their rows, expert by expert, or else itself."""
+    if isinstance(stack, MappedWeight) and isinstance(call := stack.function, _Replay) and call.op == "cat.default":
+        args, kwargs = call.arguments
+        if _axes(args[1:], kwargs)[0] % 3 == 1:
+            return stack.sources
+    return [stack]
+
+
 def _axes(args: Any, kwargs: dict[str, Any]) -> list[int]:
     return list(args) or [kwargs.get("dim", 0)]
 

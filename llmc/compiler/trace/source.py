@@ -14,9 +14,12 @@ import torch
 from torch import nn
 
 from llmc.compiler.checkpoint import Checkpoint, StoredTensor
+from llmc.compiler.checkpoint.quantized import PackedTensor
 from llmc.compiler.trace.buffers import check_shape, fill_buffers, unsaved_buffers
+from llmc.compiler.trace.meta_layers import add_meta_layers
 from llmc.compiler.trace.naming import locate
-from llmc.compiler.weights import StoredWeight, Weight
+from llmc.compiler.weights import StoredWeight, TransposedWeight, Weight
+from llmc.compiler.weights.imported import Decoder, PackedWeight
 from llmc.errors import Error, InputError, UnsupportedError
 
 log = logging.getLogger("llmc")
@@ -46,6 +49,7 @@ class SourceNetwork:
         self.drops_bfloat16 = False  # set by `trace` if its program leaves out the model's rounding of ALiBi
         self._file_digest = file_digest
         self._weights: dict[str, Weight] = {}
+        self._decoder: Decoder | None = None
         with quiet_transformers():
             self.config, self.auto_class = self._load_config()
 
@@ -69,6 +73,8 @@ class SourceNetwork:
         with quiet_transformers(), self.as_unsupported("build"), torch.inference_mode(False):
             with torch.device("meta"):
                 model = construct()
+            if self.checkpoint.meta_params:
+                add_meta_layers(model, self.checkpoint.meta_params, self.checkpoint.tensors)
             _drop_initial_values(model)
             stored = locate(model, self.checkpoint.tensors)[0]
             fill_buffers(model, stored, not self.checkpoint.download_bytes, construct)
@@ -80,6 +86,14 @@ class SourceNetwork:
             with quiet_transformers(), self.as_unsupported("load"):
                 self._resolve(model)
         return self._weights
+
+    def decoded_by(self, decoder: Decoder) -> SourceNetwork:
+        """Returns the same network, with another function that decodes a quantized checkpoint's matrices."""
+        if self.checkpoint.scheme is None:
+            return self
+        twin = copy.copy(self)
+        twin._weights, twin._decoder = {}, decoder
+        return twin
 
     def why_missing(self, name: str) -> InputError:
         return InputError(
@@ -116,14 +130,23 @@ class SourceNetwork:
                 own = both and not _same_values(stored[name], stored[shared])
                 source = name if own else shared
                 if source not in self._weights:
-                    self._weights[source] = self._weight(source, tuple(state[name].shape), stored.get(source))
+                    shape, tensor = tuple(state[name].shape), stored.get(source)
+                    if isinstance(tensor, PackedTensor) and _holds_transpose(model, source):
+                        self._weights[source] = TransposedWeight(self._weight(source, shape[::-1], tensor))
+                    else:
+                        self._weights[source] = self._weight(source, shape, tensor)
                 self._weights[name] = self._weights[source]
 
     def _weight(self, name: str, shape: tuple[int, ...], tensor: StoredTensor | None) -> Weight:
         if tensor is not None:
             check_shape(tensor, shape)
+        if isinstance(tensor, PackedTensor):
+            return PackedWeight(name, tensor, self._file_digest, self._decoder)
         if tensor is not None and not (tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1) and len(shape) > 1:
-            raise UnsupportedError(f"Tensor {tensor.name} is already quantized ({tensor.dtype}). Use a float model.")
+            raise UnsupportedError(
+                f"Tensor {tensor.name} is quantized ({tensor.dtype}), and config.json does not say how. "
+                "Restore its quantization_config, or export the float model."
+            )
         return StoredWeight(name, shape, tensor, self._file_digest)
 
     def _load_config(self) -> tuple[Any, Any]:
@@ -131,6 +154,8 @@ class SourceNetwork:
         import transformers
         from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
+        if self.checkpoint.meta_params:
+            return AutoConfig.for_model(**copy.deepcopy(self.checkpoint.config)), transformers.AutoModelForCausalLM
         model_type = self.checkpoint.config.get("model_type")
         has_code = "AutoModelForCausalLM" in (self.checkpoint.config.get("auto_map") or {})
         known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
@@ -175,6 +200,13 @@ def _drop_initial_values(model: nn.Module) -> None:
             if parameter is not None and not parameter.is_meta:
                 twin = nn.Parameter(parameter.to("meta"), requires_grad=False)
                 module._parameters[name] = twins.setdefault(parameter, twin)
+
+
+def _holds_transpose(model: nn.Module, parameter: str) -> bool:
+    """Returns whether it belongs to GPT-2's Conv1D, which quantizers replace with a linear layer."""
+    from transformers.pytorch_utils import Conv1D
+
+    return isinstance(model.get_submodule(parameter.rpartition(".")[0]), Conv1D)
 
 
 def _first_lines(error: Exception) -> str:

@@ -115,10 +115,9 @@ class StoredWeight(Weight):
 
     def read_rows(self, start: int, stop: int) -> Tensor:
         try:
-            rows = torch.atleast_1d(self._stored.read(start, stop)).float()
+            rows = torch.atleast_1d(self.read_stored(start, stop)).float()
         finally:
-            if self._stamp:
-                check_unchanged(self._stored.path, self._stamp)
+            self.check_unchanged()
         # Summing is the fast check. A sum can also overflow, so the elements are checked before raising.
         if not math.isfinite(rows.sum()) and not rows.isfinite().all():
             raise InputError(
@@ -126,6 +125,13 @@ class StoredWeight(Weight):
                 "The checkpoint is damaged: download or save it again."
             )
         return rows
+
+    def read_stored(self, start: int, stop: int) -> Tensor:
+        return self._stored.read(start, stop)
+
+    def check_unchanged(self) -> None:
+        if self._stamp:
+            check_unchanged(self._stored.path, self._stamp)
 
     def identity(self) -> tuple[Any, ...]:
         return self.file_digest(self._stored.path), self._stored.name

@@ -1,4 +1,4 @@
-"""Quantized weights: symmetric integers, with a scale for each group of columns in a row."""
+"""Quantized weights: integers, with a scale and perhaps a zero point for each group of columns in a row."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class Grid:
     bfloat16_scales: bool = False  # exact in bfloat16 as well
     stepped_scales: bool = False  # a row's scales are multiples of 1/16 of its largest: see `stepped`
     normal_float: bool = False  # NF4: an integer plus 8 is an index into NF4_LEVELS.
+    zero_points: bool = False  # a value is (integer - zero point) * scale: see `read_zero_points`
 
     @property
     def lowest(self) -> int:
@@ -50,7 +51,7 @@ class Grid:
 
     def nbytes(self, rows: int, columns: int) -> int:
         padded = self.groups(columns) * (self.group_size or columns)
-        return rows * (-(-padded * self.bits // 8) + 2 * self.groups(columns))
+        return rows * (-(-padded * self.bits // 8) + (2 + self.zero_points) * self.groups(columns))
 
     def grouped(self, values: Tensor) -> Tensor:
         """Returns [rows, columns] reshaped to [rows, groups, group size], padded with zeros."""
@@ -96,7 +97,8 @@ class Grid:
         return (groups / scales[..., None]).round_().clamp_(self.lowest, self.highest)
 
     def __str__(self) -> str:
-        return f"{'nf' if self.normal_float else 'i'}{self.bits}" + (f"g{self.group_size}" if self.group_size else "")
+        groups = f"g{self.group_size}" if self.group_size else ""
+        return f"{'nf' if self.normal_float else 'i'}{self.bits}{groups}{'z' if self.zero_points else ''}"
 
 
 class QuantizedTile(NamedTuple):
@@ -116,11 +118,17 @@ class QuantizedWeight(Weight):
     @abstractmethod
     def read_quantized(self, start: int, stop: int) -> QuantizedTile: ...
 
+    def read_zero_points(self, start: int, stop: int) -> Tensor:
+        """Returns int8 [rows, groups], in the integers' range. It is used only if the grid has `zero_points`."""
+        return torch.zeros(stop - start, self.grid.groups(self.shape[1]), dtype=torch.int8)
+
     def read_rows(self, start: int, stop: int) -> Tensor:
         integers, scales = self.read_quantized(start, stop)
         levels = NF4_LEVELS[integers.int() + 8] if self.grid.normal_float else integers.float()
-        values = self.grid.grouped(levels).mul_(scales[..., None])
-        return values.flatten(1)[:, : self.shape[1]].contiguous()
+        groups = self.grid.grouped(levels)
+        if self.grid.zero_points:
+            groups -= self.read_zero_points(start, stop)[..., None]
+        return groups.mul_(scales[..., None]).flatten(1)[:, : self.shape[1]].contiguous()
 
     @property
     def nbytes(self) -> int:
@@ -176,3 +184,8 @@ def pack_nibbles(integers: Tensor, offset: int = 0) -> np.ndarray:
     # Flatten first: a single row counts as contiguous whatever its stride, and the int16 view would reject it.
     pairs = (integers + offset).contiguous().view(-1).view(torch.int16).view(*integers.shape[:-1], -1)
     return ((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).to(torch.uint8).numpy()
+
+
+def pack_unsigned(integers: Tensor, bits: int) -> np.ndarray:
+    """Returns the bytes of signed integers that are shifted to start at zero."""
+    return pack_nibbles(integers, 8) if bits == 4 else (integers.view(torch.uint8) ^ 0x80).contiguous().numpy()

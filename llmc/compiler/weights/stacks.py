@@ -88,6 +88,10 @@ class _PickedQuantized(_Picked, QuantizedWeight):
         first, last, wanted = self._covering(start, stop)
         return QuantizedTile(*(self._pick(part, wanted) for part in self.source.read_quantized(first, last)))
 
+    def read_zero_points(self, start: int, stop: int) -> Tensor:
+        first, last, wanted = self._covering(start, stop)
+        return self._pick(self.source.read_zero_points(first, last), wanted)
+
 
 def pick_expert_rows(stack: Weight, experts: int, picks: Sequence[int]) -> Weight:
     """Returns the stack with these rows of each expert, in this order. A quantized weight stays quantized."""

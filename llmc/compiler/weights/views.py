@@ -49,9 +49,18 @@ class _Spans(Weight):
 
 class _QuantizedSpans(_Spans, QuantizedWeight):
     def read_quantized(self, start: int, stop: int) -> QuantizedTile:
-        spans = self.within(start, stop)
-        tiles = [source.read_quantized(low, high) for source, low, high in spans if isinstance(source, QuantizedWeight)]
+        tiles = [source.read_quantized(low, high) for source, low, high in self._quantized_within(start, stop)]
         return QuantizedTile(_joined([tile.integers for tile in tiles]), _joined([tile.scales for tile in tiles]))
+
+    def read_zero_points(self, start: int, stop: int) -> Tensor:
+        return _joined(
+            [source.read_zero_points(low, high) for source, low, high in self._quantized_within(start, stop)]
+        )
+
+    def _quantized_within(self, start: int, stop: int) -> list[tuple[QuantizedWeight, int, int]]:
+        return [
+            (source, low, high) for source, low, high in self.within(start, stop) if isinstance(source, QuantizedWeight)
+        ]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

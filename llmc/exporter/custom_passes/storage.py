@@ -12,6 +12,7 @@ import torch
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import Grid, QuantizedWeight, RoundedWeight, Weight
+from llmc.compiler.weights.imported import KeptWeight
 from llmc.errors import UnsupportedError
 from llmc.passes.quantize.formats import check_grid
 
@@ -43,7 +44,7 @@ def check_format(node: Node, role: str, weight: Weight, capabilities: Capabiliti
 
 def off_grid(weight: QuantizedWeight, capabilities: Capabilities) -> str | None:
     """Returns the first way in which a weight's values break its grid's rules, or None. It reads tile by tile."""
-    if type(weight) is RoundedWeight and type(weight.grid) is Grid:
+    if type(weight) in (RoundedWeight, KeptWeight) and type(weight.grid) is Grid:
         return None
     problems = (_tile_off_grid(weight, start, stop, capabilities) for start, stop in weight.tiles())
     return next(filter(None, problems), None)
@@ -60,6 +61,12 @@ def _tile_off_grid(weight: QuantizedWeight, start: int, stop: int, capabilities:
         return f"its scales are {scales.dtype} {list(scales.shape)}, not torch.float32 {[rows, grid.groups(columns)]}"
     if integers.min() < grid.lowest or integers.max() > grid.highest:
         return f"its integers must lie in {grid.lowest}..{grid.highest}, as those of grid.round do"
+    if grid.zero_points:
+        points = weight.read_zero_points(start, stop)
+        if (points.dtype, points.shape) != (torch.int8, scales.shape):
+            return f"its zero points are {points.dtype} {list(points.shape)}, not torch.int8 {list(scales.shape)}"
+        if points.min() < grid.lowest or points.max() > grid.highest:
+            return f"its zero points must lie in {grid.lowest}..{grid.highest}"
     if not scales.isfinite().all() or not torch.equal(grid.storable(scales), scales):
         return "its scales must be finite, and pass through grid.storable"
     if not torch.equal(grid.stepped(scales), scales):

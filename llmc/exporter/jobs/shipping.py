@@ -11,7 +11,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,16 +84,20 @@ class ShippedWeight(Weight):
 
 
 class ShippedQuantizedWeight(QuantizedWeight):
-    """A quantized weight in a side file: all the integers, one byte each, and then the float32 scales."""
+    """A quantized weight in a side file: all the integers, one byte each, the float32 scales, and any zero points."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], name: str, key: str, grid: Grid) -> None:
         super().__init__(shape, grid, name)
         self.key = key
         self._integers = StoredTensor(name, path, shape, torch.int8, 0)
         self._scales = StoredTensor(name, path, (shape[0], grid.groups(shape[1])), torch.float32, math.prod(shape))
+        self._zero_points = replace(self._scales, dtype=torch.int8, offset=math.prod(shape) + self._scales.nbytes)
 
     def read_quantized(self, start: int, stop: int) -> QuantizedTile:
         return QuantizedTile(self._integers.read(start, stop), self._scales.read(start, stop))
+
+    def read_zero_points(self, start: int, stop: int) -> Tensor:
+        return self._zero_points.read(start, stop)
 
     def identity(self) -> tuple[Any, ...]:
         return (self.key,)
@@ -108,6 +112,9 @@ def _write(weight: Weight, path: Path) -> None:
                 file.write(_bytes(integers, torch.int8))
                 file.seek(weight.size + 4 * start * weight.grid.groups(weight.shape[1]))
                 file.write(_bytes(scales, torch.float32))
+                if weight.grid.zero_points:
+                    file.seek(weight.size + (4 * weight.rows + start) * scales.shape[1])
+                    file.write(_bytes(weight.read_zero_points(start, stop), torch.int8))
             else:
                 file.write(_bytes(weight.read_rows(start, stop), torch.float32))
 

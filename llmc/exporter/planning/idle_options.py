@@ -22,7 +22,7 @@ def warn_of_idle_options(
 ) -> None:
     idle = [*_of_weights(options, planned), *_of_targets(options, planned)]
     rotation = findings.get("rotation")
-    if options.rotate and rotation and not rotation["residual"]:
+    if options.rotate and rotation and not rotation["residual"] and "online" not in rotation:
         reason = "the residual stream can be rotated only where nothing but RMSNorm, sums and float matrices touch it"
         if rotation["value_heads"]:
             log.warning("--rotate changes only the attention values of this model: %s.", reason)
@@ -45,14 +45,14 @@ def _of_weights(options: ExportOptions, planned: Compilation) -> Iterator[tuple[
     applied = [(formats.rule_for(nodes), nodes[0]) for nodes in left]
     for rule in formats.rules:
         if all(rule is not winner for winner, _ in applied):
-            yield f"Override {rule.pattern!r}", "a later override or a pass decides every matrix that it matches"
+            yield f"Override {rule.pattern!r}", "a later override, a pass or the checkpoint decides all that it matches"
     takes_group_size = (
         not rule.group_size and rule.bits == formats.bits if rule else node.layer is not None for rule, node in applied
     )
     if options.group_size and not (options.precision.quantized and any(takes_group_size)):
         yield "--group-size", "it applies only to matrices at the precision's own integer width, and no matrix uses it"
     if options.method == "gptq" and all(node.layer is None for _, node in applied):
-        yield "--method gptq", "a pass has already quantized every matrix in the layers"
+        yield "--method gptq", "a pass or the checkpoint has already quantized every matrix in the layers"
 
 
 def _of_targets(options: ExportOptions, planned: Compilation) -> Iterator[tuple[str, str]]:

@@ -87,6 +87,7 @@ class Plan:
     max_memory: int | None
     spare_bytes: int  # the bytes left under --max-size, to spend on higher precision
     phase_seconds: dict[str, float] = field(default_factory=dict)
+    quantized_source: str = ""  # what happens to a checkpoint that is already quantized
 
     @property
     def seconds(self) -> float:

@@ -24,7 +24,7 @@ from llmc.exporter.destination import sweep_drafts
 from llmc.exporter.jobs import check_cluster
 from llmc.exporter.monitor import Monitor
 from llmc.exporter.output_folder import UNLISTED_FILES, bundle_files, check_nothing_is_lost, check_output
-from llmc.exporter.planning import sizing
+from llmc.exporter.planning import quantized_source, sizing
 from llmc.exporter.planning.duration import plan_seconds
 from llmc.exporter.planning.export_memory import plan_memory
 from llmc.exporter.planning.idle_options import warn_of_idle_options
@@ -53,6 +53,7 @@ class Model:
 @dataclass(frozen=True)
 class Preparation:
     plan: Plan
+    options: ExportOptions  # with the defaults that depend on the checkpoint
     model: Model
     targets: list[Target]
     custom: CustomPasses
@@ -87,6 +88,7 @@ def prepare(
         require_weights=not options.dry_run,
     )
     cache.inputs.include(checkpoint.inputs)
+    quantized_source.check_options(options, checkpoint)
     output = options.output or Path(f"{checkpoint.name.rpartition('/')[2]}-llmc")
     if not options.dry_run:
         _check_output(output, options, cache)
@@ -94,6 +96,7 @@ def prepare(
     with monitor.task("Tracing"):
         model = trace_model(checkpoint, options, file_digest)
         write_text_files(checkpoint.folder, checkpoint.config, text_folder, options.trust_remote_code)
+    options = quantized_source.settled_options(options, checkpoint, model.trace.program.graph)
     for target in targets:
         target.read_text_files(text_folder)
     trained, positions = model.source.trained_positions, max(shape.cache for shape in options.shapes)
@@ -111,11 +114,11 @@ def prepare(
 
         spare_bytes, compiled = sizing.spend_max_size(options, rehearse(0), text_folder, rehearse)
         graph = compiled.quantized.graph
+        default_tokens = calibration_set.default_tokens(graph, options.refine)
 
         def sequences() -> list[list[int]]:
-            vocabulary = graph.find("embedding")[0].weight.rows
             longest = min(model.trace.positions, trained or model.trace.positions)
-            return calibration_set.calibration_sequences(options, text_folder, longest, vocabulary)
+            return calibration_set.calibration_sequences(options, text_folder, longest, graph)
 
         certain = options.calibrates_weights or bool(spare_bytes) or context.capabilities.static_activations
         if certain and options.calibration == "none" and context.capabilities.static_activations:
@@ -130,11 +133,11 @@ def prepare(
         if certain and options.calibration != "none":
             # A dry run from a config alone has no tokenizer, so it plans for the full number of tokens.
             loaded = sequences() if Tokenizer.exists(text_folder) or not options.dry_run else []
-            tokens = sum(map(len, loaded)) or options.calibration_tokens or calibration_set.DEFAULT_TOKENS
+            tokens = sum(map(len, loaded)) or options.calibration_tokens or default_tokens
         release_memory()
         might_calibrate = tokens or certain or (bool(options.passes) and options.calibration != "none")
-        expected = tokens or (calibration_set.DEFAULT_TOKENS if might_calibrate else 0)
-        memory = plan_memory(compiled, options, monitor.peak, expected, bool(spare_bytes))
+        expected = tokens or (default_tokens if might_calibrate else 0)
+        memory = plan_memory(compiled, options, monitor.peak, expected, bool(spare_bytes) or options.refine)
         seconds = plan_seconds(compiled, options, tokens, bool(spare_bytes), memory.workers)
 
     def load_calibration() -> Calibration:
@@ -162,6 +165,7 @@ def prepare(
         max_memory=options.max_memory,
         spare_bytes=spare_bytes,
         phase_seconds={"tracing": round(monitor.seconds, 1), **seconds},
+        quantized_source=quantized_source.describe(options, checkpoint, findings),
     )
     for warning in (warning for target in planned for warning in target.warnings):
         log.warning("%s", warning)
@@ -169,7 +173,7 @@ def prepare(
     if not options.dry_run:
         check_nothing_is_lost(output, _new_files(compiled, text_folder, output), cache.inputs.paths)
     warn_of_idle_options(options, compiled, findings, bool(might_calibrate))
-    return Preparation(plan, model, targets, custom, context)
+    return Preparation(plan, options, model, targets, custom, context)
 
 
 def _check_output(output: Path, options: ExportOptions, cache: WorkCache) -> None:

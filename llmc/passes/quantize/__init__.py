@@ -19,11 +19,13 @@ class Quantize(Pass):
     linear(x, weight=f32[1536,576])  ->  linear(x, weight=i4g64[1536,576])
 
     `spare_bytes` is an extra size budget. It goes to smaller groups or more bits for the most sensitive matrices.
+    `refine` adds a backward pass, with which the attention's projections also feed errors back across rows.
     """
 
     formats: Formats
     calibrated: bool = False
     spare_bytes: int = 0
+    refine: bool = False
 
     def run(self, program: Program, context: Context) -> Program:
         graph = program.graph
@@ -31,7 +33,7 @@ class Quantize(Pass):
         if self.spare_bytes:
             formats |= spend(graph, formats, self.formats, self.spare_bytes, self.calibrated, context)
         if self.calibrated and not context.planning:
-            weights, context.findings["layer_errors"] = calibrate(graph, formats, context.calibration)
+            weights, context.findings["layer_errors"] = calibrate(graph, formats, context.calibration, self.refine)
         else:
             weights = rounded(formats)
         return Program.of(with_matrices(graph, weights))

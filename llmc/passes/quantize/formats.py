@@ -11,6 +11,7 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.structure import routers
 from llmc.compiler.weights import Grid, QuantizedWeight, Weight
+from llmc.compiler.weights.signs import is_sign_matrix
 from llmc.errors import InputError, UnsupportedError
 
 GroupSize = int | Literal["channel"] | None  # None uses the targets' default
@@ -64,7 +65,12 @@ class Formats:
             bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
             if nodes[0] in routing:
                 bits, group_size = max(self.bits, min(capabilities.float_bits, default=8)), None
-            if match := self.rule_for(nodes):
+            if is_sign_matrix(weight):  # small, and exact in any format
+                bits, group_size = (
+                    8 if capabilities.static_activations else max(capabilities.float_bits, default=8),
+                    None,
+                )
+            elif match := self.rule_for(nodes):
                 bits = match.bits
                 group_size = match.group_size or (self.group_size if bits == self.bits else None)
             formats[weight] = choose_format(nodes[0], bits, group_size, capabilities, weight)
@@ -116,6 +122,10 @@ def check_grid(grid: Grid, node: Node, weight: Weight, capabilities: Capabilitie
         raise UnsupportedError(
             f"The chosen targets cannot hold {node.where} as {grid}. NF4 is a 4-bit format that only OpenVINO holds, "
             "and Intel's NPUs only per channel, from npu4000 on. Use a Grid without `normal_float`."
+        )
+    if grid.zero_points and (grid.normal_float or not capabilities.zero_points):
+        raise UnsupportedError(
+            f"The chosen targets cannot hold {node.where} as {grid}. Use a Grid without `zero_points`."
         )
     choices = ", ".join(str(size or "channel") for size in sizes)
     if grid.group_size not in sizes:

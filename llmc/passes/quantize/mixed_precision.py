@@ -10,6 +10,7 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.pipeline import Context
 from llmc.compiler.weights import Grid, Weight
+from llmc.compiler.weights.signs import is_sign_matrix
 from llmc.passes.quantize.formats import Format, Formats, choose_format, matrix_users
 from llmc.passes.quantize.sensitivity import rounding_costs
 
@@ -29,7 +30,7 @@ def spend(
     for weight, (node, *others) in matrix_users(graph).items():
         grid = formats.get(weight)
         free = node.op == "linear" and node.layer is not None and not others and not settings.rule_for([node])
-        if free and isinstance(grid, Grid) and grid.bits == 4:
+        if free and isinstance(grid, Grid) and grid.bits == 4 and not is_sign_matrix(weight):
             choices[node] = [grid, *_finer_grids(node, grid, settings, context.capabilities)]
     if context.planning or sum(_price(node, grids[0], grids[-1]) for node, grids in choices.items()) <= spare_bytes:
         # Skip measuring: a plan reads no weight, and a budget that covers every upgrade needs no ranking.

@@ -40,8 +40,16 @@ def narrow(capabilities: Capabilities) -> Capabilities:
     # ALiBi is a bias on attention's scores, which the provider's fast kernels do not take.
     features = capabilities.features - {"alibi"}
     # These are lowered in float32 only.
-    ops = capabilities.ops - {"expert_linear", "expert_sum", "causal_conv", "linear_attention"}
-    return replace(capabilities, ops=ops, groups=groups, float_bits=(16,), half_activations=True, features=features)
+    ops = capabilities.ops - {"expert_linear", "expert_sum", "causal_conv", "linear_attention", "permute"}
+    return replace(
+        capabilities,
+        ops=ops,
+        groups=groups,
+        float_bits=(16,),
+        half_activations=True,
+        features=features,
+        zero_points=False,
+    )
 
 
 def computes(precision: Precision) -> str:

@@ -47,7 +47,9 @@ def expert_sum(lowering: Lowering, node: Node) -> str:
             scores,
             *_stack(lowering, first),
             *_stack(lowering, node),
-            *[""] * 6,
+            *[""] * 3,
+            *(_zero_points(lowering, item) for item in (first, node)),
+            "",
             shares,
         ),
         domain=MICROSOFT,
@@ -80,12 +82,17 @@ def _stack(lowering: Lowering, node: Node) -> list[str]:
     """Returns the integers, scales and bias of the node's experts, each with a leading axis for the expert."""
     builder, weight, outer = lowering.builder, node.weight, (node.experts, node.shape[-1])
     assert isinstance(weight, QuantizedWeight)
-    integers, stored_scales = lowering.files.regions(weight)
+    integers, stored_scales, *_ = lowering.files.regions(weight)
     scales = builder.cast(builder.stored(stored_scales, (*outer, stored_scales.shape[1])), np.float32)
     if weight.grid.group_size is None:
         scales = builder.op("Expand", scales, builder.constant([1, 1, block_count(weight)]))
     bias = builder.reshape(lowering.floats(node.weights["bias"]), *outer) if "bias" in node.weights else ""
     return [builder.stored(integers, (*outer, weight.shape[1] // 2)), scales, bias]
+
+
+def _zero_points(lowering: Lowering, node: Node) -> str:
+    points = lowering.files.regions(node.weight)[2:]
+    return lowering.builder.stored(points[0], (node.experts, node.shape[-1], points[0].shape[1])) if points else ""
 
 
 def expert_linear(lowering: Lowering, node: Node) -> str:

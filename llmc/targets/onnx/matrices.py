@@ -11,6 +11,7 @@ from llmc.compiler.weights import QuantizedWeight, Weight
 from llmc.targets.onnx.builder import MICROSOFT
 from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.storage import block_count, block_size
+from llmc.targets.weight_files import Region
 
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' accuracy levels
 
@@ -43,7 +44,8 @@ def product(lowering: Lowering, weight: Weight, x: str, bias: Sequence[str] = ()
 def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias: Sequence[str]) -> str:
     """Reads the weight's bytes as integers of `bits`."""
     builder, stretch = lowering.builder, weight.bits // bits
-    integers, stored_scales = lowering.files.regions(weight)
+    integers, stored_scales, *stored_points = lowering.files.regions(weight)
+    points = builder.stored(stored_points[0]) if stored_points and bits == weight.bits else ""
     scales = builder.stored(stored_scales)
     scales = scales if lowering.in_half else builder.cast(scales, np.float32)
     if weight.grid.group_size is None:
@@ -53,7 +55,7 @@ def _matmul(lowering: Lowering, weight: QuantizedWeight, x: str, bits: int, bias
         x,
         builder.stored(integers),
         scales,
-        *(["", "", *bias] if bias else []),
+        *([points, "", *bias] if bias else [points] if points else []),
         domain=MICROSOFT,
         K=stretch * weight.shape[1],
         N=weight.rows,
@@ -68,8 +70,8 @@ def _bytes_as_nibbles(
 ) -> str:
     """With float activations the engine has a 4-bit kernel only, and expands 8-bit weights again at every step.
 
-    A stored byte stands for (low - 8) + 16 * (high - 8) + 8. So the 4-bit kernel takes the same bytes against x and
-    16 * x interleaved, and a thin product adds each group's last term.
+    A stored byte stands for (low - 8) + 16 * (high - 8) + 136, less its zero point. So the 4-bit kernel takes the
+    same bytes against x and 16 * x interleaved, and a thin product adds each group's last term.
     """
     builder, columns = lowering.builder, weight.shape[1]
     pairs = builder.op("Mul", lowering.shaped(x, (*outer, columns, 1)), builder.constant([1, 16], np.float32))
@@ -78,9 +80,11 @@ def _bytes_as_nibbles(
     if padding := groups * size - columns:
         x = builder.op("Pad", x, builder.constant([0, padding]), "", builder.constant([-1]))
     sums = builder.op("ReduceSum", lowering.shaped(x, (*outer, groups, size)), builder.constant([-1]), keepdims=0)
-    scales = builder.op("Transpose", builder.cast(builder.stored(lowering.files.regions(weight)[1]), np.float32))
-    offsets = builder.op("MatMul", sums, builder.op("Mul", scales, builder.constant(8, np.float32)))
-    return builder.op("Add", y, offsets)
+    scales, *points = (builder.cast(builder.stored(part), np.float32) for part in lowering.files.regions(weight)[1:])
+    rest = builder.constant(136 if points else 8, np.float32)
+    if points:
+        rest = builder.op("Sub", rest, builder.slice(points[0], 1, 0, groups))
+    return builder.op("Add", y, builder.op("MatMul", sums, builder.op("Transpose", builder.op("Mul", scales, rest))))
 
 
 def embedding(lowering: Lowering, node: Node) -> str:
@@ -95,16 +99,27 @@ def _float32_rows(lowering: Lowering, node: Node) -> str:
     if not isinstance(weight, QuantizedWeight):
         return builder.cast(builder.op("Gather", builder.stored(regions[0]), ids), np.float32)
 
-    # Its own shape keeps this tensor apart from the head's, which the engine repacks and frees.
-    table = builder.stored(regions[0], (weight.rows, regions[0].nbytes // weight.rows))
-    values = builder.cast(builder.op("Gather", table, ids), np.float32)
-    if weight.bits == 4:
-        values = builder.op("Unsqueeze", values, builder.constant([3]))
-        high = builder.op("Floor", builder.op("Mul", values, builder.constant(1 / 16, np.float32)))
-        low = builder.op("Sub", values, builder.op("Mul", high, builder.constant(16, np.float32)))
-        values = builder.op("Concat", low, high, axis=3)
-    values = builder.op("Sub", values, builder.constant(2 ** (weight.bits - 1), np.float32))
     groups, padded = regions[1].shape[1], block_count(weight) * block_size(weight)
+    values = lowering.shaped(_unsigned_rows(lowering, regions[0], weight, ids), (groups, padded // groups))
+    if weight.grid.zero_points:
+        points = lowering.shaped(_unsigned_rows(lowering, regions[2], weight, ids), (-1, 1))
+        values = builder.op("Sub", values, builder.slice(points, 2, 0, groups))
+    else:
+        values = builder.op("Sub", values, builder.constant(2 ** (weight.bits - 1), np.float32))
     scales = builder.cast(builder.op("Gather", builder.stored(regions[1], (weight.rows, groups, 1)), ids), np.float32)
-    values = lowering.shaped(builder.op("Mul", lowering.shaped(values, (groups, padded // groups)), scales), (padded,))
+    values = lowering.shaped(builder.op("Mul", values, scales), (padded,))
     return values if padded == node.size else builder.slice(values, 2, 0, node.size)
+
+
+def _unsigned_rows(lowering: Lowering, region: Region, weight: Weight, ids: str) -> str:
+    """Returns these rows of a region's integers, as floats."""
+    builder = lowering.builder
+    # Its own shape keeps this tensor apart from the head's, which the engine repacks and frees.
+    table = builder.stored(region, (weight.rows, region.nbytes // weight.rows))
+    values = builder.cast(builder.op("Gather", table, ids), np.float32)
+    if weight.bits == 8:
+        return values
+    values = builder.op("Unsqueeze", values, builder.constant([3]))
+    high = builder.op("Floor", builder.op("Mul", values, builder.constant(1 / 16, np.float32)))
+    low = builder.op("Sub", values, builder.op("Mul", high, builder.constant(16, np.float32)))
+    return builder.op("Concat", low, high, axis=3)

@@ -53,6 +53,11 @@ def _rope(lowering: Lowering, node: Node) -> str:
     return lowering.value(parts)
 
 
+def _permute(lowering: Lowering, node: Node) -> str:
+    order = lowering.builder.cast(lowering.floats(node.weight), np.int64)
+    return lowering.builder.op("Gather", lowering.value(node.inputs[0]), order, axis=-1)
+
+
 def _top_k(lowering: Lowering, node: Node) -> str:
     builder, x = lowering.builder, lowering.value(node.inputs[0])
     return builder.outputs("TopK", x, builder.constant([node.attrs["k"]]), count=2, axis=-1)[1]
@@ -97,6 +102,7 @@ RULES: dict[str, Callable[[Lowering, Node], str]] = {
     "softmax": _direct("Softmax", axis=-1),
     "top_k": _top_k,
     "gather": _direct("GatherElements", axis=-1),
+    "permute": _permute,
     "to_float": lambda lowering, node: lowering.builder.cast(lowering.value(node.inputs[0]), lowering.float_type),
     "to_int": lambda lowering, node: lowering.builder.cast(_direct("Round")(lowering, node), np.int64),
 }

@@ -1,4 +1,4 @@
-"""The byte layout that `MatMulNBits` reads: unsigned integers in blocks, around an implicit zero point."""
+"""The byte layout that `MatMulNBits` reads: unsigned integers in blocks, around the middle or a stored zero point."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from llmc.compiler.weights import QuantizedWeight, Weight, pack_nibbles
+from llmc.compiler.weights import QuantizedWeight, Weight
+from llmc.compiler.weights.quantized import pack_unsigned
 from llmc.targets.weight_files import Encoding
 
 
@@ -24,7 +25,8 @@ def _describe(weight: Weight) -> Sequence[tuple[tuple[int, ...], Any]]:
     if not isinstance(weight, QuantizedWeight):
         return [(weight.shape[1:], np.float16 if weight.bits == 16 else np.float32)]
     blocks = (block_count(weight), block_size(weight) * weight.bits // 8)
-    return [(blocks, np.uint8), ((weight.grid.groups(weight.shape[1]),), np.float16)]
+    zero_points = [((-(-blocks[0] * weight.bits // 8),), np.uint8)] if weight.grid.zero_points else []
+    return [(blocks, np.uint8), ((weight.grid.groups(weight.shape[1]),), np.float16), *zero_points]
 
 
 def _encode(weight: Weight, start: int, stop: int) -> Sequence[np.ndarray]:
@@ -34,8 +36,11 @@ def _encode(weight: Weight, start: int, stop: int) -> Sequence[np.ndarray]:
     integers, scales = weight.read_quantized(start, stop)
     if padding := -weight.shape[1] % block_size(weight):
         integers = torch.nn.functional.pad(integers, (0, padding))
-    unsigned = pack_nibbles(integers, 8) if weight.bits == 4 else (integers.view(torch.uint8) ^ 0x80).numpy()
-    return [unsigned, scales.half().numpy()]
+    arrays = [pack_unsigned(integers, weight.bits), scales.half().numpy()]
+    if weight.grid.zero_points:
+        points = weight.read_zero_points(start, stop).expand(-1, block_count(weight))
+        arrays.append(pack_unsigned(points, weight.bits))
+    return arrays
 
 
 ENCODING = Encoding(_describe, _encode)

@@ -60,7 +60,7 @@ class OnnxTarget(Target):
     def capabilities(self) -> Capabilities:
         groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 16)}
         features = ATTENTION_FEATURES | {"channel_decay"}
-        usual = Capabilities(ops=frozenset({"input", *RULES}), groups=groups, features=features)
+        usual = Capabilities(ops=frozenset({"input", *RULES}), groups=groups, features=features, zero_points=True)
         return cuda.narrow(usual) if self.for_cuda else usual
 
     def state_layout(self) -> StateLayout:

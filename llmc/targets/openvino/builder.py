@@ -99,9 +99,13 @@ class IrBuilder:
         attrs = {"element_type": element_type or ELEMENT_TYPES[region.dtype], "shape": tuple(shape or region.shape)}
         return self._layer("Const", (), attrs | {"offset": region.offset, "size": region.nbytes})
 
-    def dequantized(self, integers: Region, scales: Region, shape: Sequence[int], element_type: str) -> Value:
+    def dequantized(
+        self, integers: Region, scales: Region, shape: Sequence[int], element_type: str, points: Region | None = None
+    ) -> Value:
         """Returns a float16 matrix of `shape`: [rows, columns], or [rows, groups, group size]."""
         values = self.convert(self.stored(integers, shape, element_type), "f16")
+        if points:
+            values = self.op("Subtract", values, self.convert(self.stored(points, (*shape[:-1], 1), "u8"), "f16"))
         return self.op("Multiply", values, self.stored(scales, (*shape[:-1], 1)))
 
     def convert(self, x: Value, element_type: str) -> Value:

@@ -54,9 +54,9 @@ def matrix(lowering: Lowering, weight: Weight, experts: int = 0) -> Value:
     rows = (experts, weight.rows // experts) if experts else (weight.rows,)
     if not isinstance(weight, QuantizedWeight):
         return lowering.floats(weight, shape=(*rows, weight.shape[1]))
-    builder, (integers, scales) = lowering.builder, lowering.files.regions(weight)
+    builder, (integers, scales, *points) = lowering.builder, lowering.files.regions(weight)
     columns, groups = stored_columns(weight), scales.shape[1]
     leading = (*rows, groups) if groups > 1 else rows
-    element_type = "nf4" if weight.grid.normal_float else f"i{weight.bits}"
-    values = builder.dequantized(integers, scales, (*leading, columns // groups), element_type)
+    element_type = "nf4" if weight.grid.normal_float else f"{'u' if points else 'i'}{weight.bits}"
+    values = builder.dequantized(integers, scales, (*leading, columns // groups), element_type, *points)
     return builder.convert(builder.reshape(values, *rows, columns) if groups > 1 else values, "f32")

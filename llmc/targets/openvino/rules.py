@@ -65,6 +65,12 @@ def _along_last_axis(op: str, lowering: Lowering, node: Node) -> Value:
     return _direct(op, axis=len(node.shape) + 1)(lowering, node)
 
 
+def _permute(lowering: Lowering, node: Node) -> Value:
+    builder = lowering.builder
+    order, axis = builder.convert(lowering.floats(node.weight), "i32"), builder.constant(len(node.shape) + 1)
+    return builder.op("Gather", lowering.value(node.inputs[0]), order, axis, batch_dims=0)
+
+
 def _top_k(lowering: Lowering, node: Node) -> Value:
     return lowering.builder.top_indices(lowering.value(node.inputs[0]), len(node.shape) + 1, node.attrs["k"])
 
@@ -112,6 +118,7 @@ RULES: dict[str, Callable[[Lowering, Node], Value]] = {
     "softmax": partial(_along_last_axis, "Softmax"),
     "top_k": _top_k,
     "gather": partial(_along_last_axis, "GatherElements"),
+    "permute": _permute,
     "to_float": _direct("Convert", destination_type="f32"),
     "to_int": _to_int,
 }

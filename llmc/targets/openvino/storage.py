@@ -1,4 +1,7 @@
-"""The weights file: signed integers row by row, padded to whole groups and bytes, and float16 scales."""
+"""The weights file: signed integers row by row, padded to whole groups and bytes, and float16 scales.
+
+With zero points, the integers and the zero points are unsigned, which is the form that the plugins' kernels take.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +11,7 @@ import torch
 
 from llmc.compiler.ir import Program
 from llmc.compiler.weights import QuantizedWeight, Weight, pack_nibbles
+from llmc.compiler.weights.quantized import pack_unsigned
 from llmc.targets.weight_files import Encoding, Region, WeightFiles
 
 
@@ -45,7 +49,8 @@ def _describe(weight: Weight) -> Sequence[tuple[tuple[int, ...], Any]]:
     if not isinstance(weight, QuantizedWeight):
         return [(weight.shape[1:], np.float16 if weight.bits == 16 else np.float32)]
     row_bytes = stored_columns(weight) * weight.bits // 8
-    return [((row_bytes,), np.int8), ((weight.grid.groups(weight.shape[1]),), np.float16)]
+    groups = (weight.grid.groups(weight.shape[1]),)
+    return [((row_bytes,), np.int8), (groups, np.float16), *([(groups, np.uint8)] if weight.grid.zero_points else [])]
 
 
 def _encode(weight: Weight, start: int, stop: int) -> Sequence[np.ndarray]:
@@ -55,5 +60,8 @@ def _encode(weight: Weight, start: int, stop: int) -> Sequence[np.ndarray]:
     integers, scales = weight.read_quantized(start, stop)
     if padding := stored_columns(weight) - weight.shape[1]:
         integers = torch.nn.functional.pad(integers, (0, padding))
+    if weight.grid.zero_points:
+        points = weight.read_zero_points(start, stop).view(torch.uint8) + 2 ** (weight.bits - 1)
+        return [pack_unsigned(integers, weight.bits), scales.half().numpy(), points.numpy()]
     offset = 8 if weight.grid.normal_float else 0
     return [pack_nibbles(integers, offset) if weight.bits == 4 else integers.numpy(), scales.half().numpy()]

@@ -89,9 +89,9 @@ def test_a_config_saved_by_a_windows_editor(tmp_path):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-def test_a_quantized_checkpoint_is_refused_by_name(tmp_path, nested):
-    config = {"quantization_config": {"quant_method": "awq"}}
-    with pytest.raises(UnsupportedError, match=r"already quantized with awq.*quantization_config"):
+def test_an_unknown_quantization_is_refused_by_name(tmp_path, nested):
+    config = {"quantization_config": {"quant_method": "hqq"}}
+    with pytest.raises(UnsupportedError, match="quantized with hqq"):
         open_checkpoint(write_folder(tmp_path, config={"text_config": config} if nested else config))
     assert open_checkpoint(write_folder(tmp_path, config={"quantization_config": None})).tensors
 

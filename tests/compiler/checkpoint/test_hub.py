@@ -109,9 +109,9 @@ def test_a_model_cached_file_by_file_is_whole_only_with_its_stop_tokens(hub):
     assert hub.requests == []
 
 
-def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(hub):
-    write_folder(hub.repos["acme/tiny"], shards=2, config={"quantization_config": {"quant_method": "gptq"}})
-    with pytest.raises(UnsupportedError, match="acme/tiny is already quantized with gptq"):
+def test_an_unknown_quantization_is_refused_before_the_weights_are_downloaded(hub):
+    write_folder(hub.repos["acme/tiny"], shards=2, config={"quantization_config": {"quant_method": "hqq"}})
+    with pytest.raises(UnsupportedError, match="quantized with hqq"):
         open_checkpoint("acme/tiny")
     assert not set(SHARDS) & set(hub.downloads)
 

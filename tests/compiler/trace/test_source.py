@@ -71,7 +71,7 @@ def test_a_wrong_shape_is_refused_with_both_shapes(copied):
 
 def test_integer_matrices_are_refused(copied):
     edit_tensors(copied, lambda tensors: tensors | {UP: tensors[UP].to(torch.int8)})
-    with pytest.raises(UnsupportedError, match=f"{UP} is already quantized"):
+    with pytest.raises(UnsupportedError, match=f"{UP} is quantized"):
         traced(copied)
 
 

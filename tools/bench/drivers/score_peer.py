@@ -23,6 +23,15 @@ if (folder / "genai_config.json").exists():
         generator = genai.Generator(peer, parameters)
         generator.append_tokens(ids.tolist())
         return torch.tensor(generator.get_output("logits")[0])
+elif (folder / "model.gguf").exists():
+    from llama_cpp import Llama
+
+    peer = Llama(str(folder / "model.gguf"), n_ctx=512, logits_all=True, flash_attn=True, verbose=False)
+
+    def peer_logits(ids: np.ndarray) -> torch.Tensor:
+        peer.reset()
+        peer.eval(ids.tolist())
+        return torch.tensor(peer.scores[: len(ids)])
 elif (folder / "model.pte").exists():
     from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
     from executorch.extension.pybindings import portable_lib

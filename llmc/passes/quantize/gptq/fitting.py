@@ -9,15 +9,35 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.calibration import Stream
-from llmc.compiler.ir import Node
+from llmc.compiler.interpreter import first_tokens
+from llmc.compiler.ir import Node, nodes_needed
 from llmc.compiler.linalg import for_repeated_products, for_rough_products, linear
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.errors import UnsupportedError
 from llmc.passes.quantize.gptq.hessian import Factor, Hessian, blocks
-from llmc.passes.quantize.gptq.solver import quantize_rows
+from llmc.passes.quantize.gptq.row_feedback import COVARIANCE_ROWS, read_covariance, round_rows_in_turn
+from llmc.passes.quantize.gptq.solver import FITTED_SHARE, corrected_rows, quantize_rows
 
 ROWS_AT_ONCE = 2**23  # elements
+_SINK_WEIGHT = 36.0  # how many tokens the first of a sequence counts for, in the matrices that give keys and values
+
+
+def _feeds_cache(nodes: Sequence[Node], stream: Stream) -> bool:
+    """Returns whether attention's keys or values are computed from one of these nodes."""
+    attention = [item for item in stream.graph.find("attention") if item.layer == nodes[0].layer]
+    return not set(nodes).isdisjoint(nodes_needed([x for item in attention for x in item.inputs[1:]], stream.values))
+
+
+def _with_sinks_weighted(given: Tensor, error: Tensor, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Scales up each sequence's first token. Most models park their attention on it, so its error reaches every token.
+
+    Its state is much the same in any text, so its correction cannot overfit, and is applied whole.
+    """
+    firsts, given = first_tokens(lengths), given.clone()
+    given[firsts] *= _SINK_WEIGHT**0.5
+    error[firsts] *= _SINK_WEIGHT**0.5 / FITTED_SHARE
+    return given, error
 
 
 def _residual_of(node: Node, stream: Stream) -> Node | None:
@@ -30,9 +50,17 @@ def _residual_of(node: Node, stream: Stream) -> Node | None:
 
 
 def fit_group(
-    nodes: Sequence[Node], grids: Mapping[Node, Grid], files: Mapping[Node, Path], exact: Stream, rounded: Stream
+    nodes: Sequence[Node],
+    grids: Mapping[Node, Grid],
+    files: Mapping[Node, Path],
+    exact: Stream,
+    rounded: Stream,
+    covariances: Mapping[Node, Path],
 ) -> None:
-    """Quantizes each node's weight and writes it to its file. Both streams must be at the nodes' shared input."""
+    """Quantizes each node's weight and writes it to its file. Both streams must be at the nodes' shared input.
+
+    A node with an entry in `covariances` also has its errors fed back across rows.
+    """
     source, device = nodes[0].inputs[0], exact.device
     width = source.shape[-1]
     residual = _residual_of(nodes[0], exact) if len(nodes) == 1 else None
@@ -40,10 +68,12 @@ def fit_group(
     if residual is None:
         # Correlate the input with its own quantization error. That one matrix serves every node of the group.
         drift = torch.zeros(width, width, device=device)
-        for wanted, given in zip(exact.read(source), rounded.read(source), strict=True):
-            channels = given.reshape(-1, width).T.contiguous()
+        has_sinks = _feeds_cache(nodes, exact)
+        for wanted, given, lengths in zip(exact.read(source), rounded.read(source), exact.lengths, strict=True):
+            x, error = _with_sinks_weighted(given, wanted - given, lengths) if has_sinks else (given, wanted - given)
+            channels = x.reshape(-1, width).T.contiguous()
             hessian.add(channels)
-            accumulate(drift, channels, (wanted - given).reshape(-1, width))
+            accumulate(drift, channels, error.reshape(-1, width))
     else:
         # A node that writes to the residual stream can also cancel the error already in that stream.
         matrix = nodes[0].weight.read().to(device)
@@ -59,14 +89,19 @@ def fit_group(
     factor = checked_factor(hessian, nodes[0])
 
     def tiles(node: Node) -> Iterator[QuantizedTile]:
-        step = max(1, ROWS_AT_ONCE // width)
+        step = COVARIANCE_ROWS if node in covariances else max(1, ROWS_AT_ONCE // width)
         whole = matrix if residual is not None else None
         if whole is None and node.weight.tile_rows > step:
             whole = node.weight.read().to(device)
         for start, stop in node.weight.tiles(step):
             rows = node.weight.read_rows(start, stop).to(device) if whole is None else whole[start:stop]
             pull = linear(drift, rows) if residual is None else drift[:, start:stop]
-            yield checked_tile(quantize_rows(rows, pull, factor, grids[node]), node)
+            if node in covariances:
+                covariance = read_covariance(covariances[node], start, stop).to(device)
+                tile = round_rows_in_turn(corrected_rows(rows, pull, factor), covariance, factor, grids[node])
+            else:
+                tile = quantize_rows(rows, pull, factor, grids[node])
+            yield checked_tile(tile, node)
 
     for node in nodes:
         SavedQuantized.write(files[node], grids[node], tiles(node))

@@ -9,7 +9,7 @@ from llmc.compiler.linalg import matmul
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.passes.quantize.gptq.hessian import Factor, blocks
 
-_FITTED_SHARE = 0.5  # of the least-squares correction: applying all of it overfits the calibration text
+FITTED_SHARE = 0.5  # of the least-squares correction: applying all of it overfits the calibration text
 _FEEDBACK_BLOCK = 96
 _SEARCHED_AT_ONCE = 2**17  # elements: the search makes many passes, so a tile should fit in the CPU cache
 
@@ -35,14 +35,23 @@ def search_scales(rows: Tensor, grid: Grid, importance: Tensor) -> Tensor:
     return grid.stepped(torch.cat(found))
 
 
-def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> QuantizedTile:
-    """Returns the rows quantized by GPTQ, with static groups and the most active channel first.
+def corrected_rows(rows: Tensor, pull: Tensor, factor: Factor) -> Tensor:
+    """Returns the rows after a least-squares correction, as [width, rows] with the channels in the factor's order.
 
     `pull` [width, rows] is the correlation of each input channel with the output error that earlier layers'
-    quantization causes. The rows first get a least-squares correction against that error.
+    quantization causes.
     """
+    return factor.solve_(pull[factor.order]).mul_(FITTED_SHARE).add_(rows.T[factor.order])
+
+
+def quantize_rows(rows: Tensor, pull: Tensor, factor: Factor, grid: Grid) -> QuantizedTile:
+    """Returns the corrected rows quantized by GPTQ, with static groups and the most active channel first."""
+    return round_columns_(corrected_rows(rows, pull, factor), factor, grid)
+
+
+def round_columns_(ideal: Tensor, factor: Factor, grid: Grid) -> QuantizedTile:
+    """Quantizes what `corrected_rows` returns, and overwrites it with the rounding errors."""
     order, inverse = factor.order, factor.order.argsort()
-    ideal = factor.solve_(pull[order]).mul_(_FITTED_SHARE).add_(rows.T[order])
     scales = search_scales(ideal[inverse].T.contiguous(), grid, factor.residual_variances)
     steps = scales.T.contiguous()
     group_of = order // (grid.group_size or len(order))

@@ -17,10 +17,12 @@ from llmc.compiler.linalg import rough_dtype
 from llmc.compiler.structure import crop_positions, head_of, section_ends
 from llmc.compiler.weights import Grid, Weight
 from llmc.compiler.weights.saved import SavedQuantized
+from llmc.compiler.weights.signs import is_sign_matrix
 from llmc.compiler.work_cache import digest
 from llmc.passes.quantize.formats import Format, matrix_users
 from llmc.passes.quantize.gptq.experts import fit_experts
 from llmc.passes.quantize.gptq.fitting import fit_group
+from llmc.passes.quantize.gptq.row_feedback import output_covariances
 from llmc.passes.quantize.rounding import rounded, with_matrices
 
 _LAYERS, _ACTIVATIONS = "calibrated-layer", "activations"
@@ -58,19 +60,20 @@ def calibrated_nodes(graph: Graph, formats: Mapping[Weight, Format]) -> dict[Nod
     head, grids = head_of(graph), {}
     for weight, (node, *others) in matrix_users(graph).items():
         grid = formats.get(weight)
-        fitted = node.op == "linear" or node.traits.routed
+        fitted = (node.op == "linear" and not is_sign_matrix(weight)) or node.traits.routed
         if isinstance(grid, Grid) and fitted and not others and (node is not head or grid.bits == 4):
             grids[node] = grid
     return grids
 
 
-def _blocks(graph: Graph, formats: Mapping[Weight, Format], calibration: Calibration) -> list[Block]:
+def _blocks(graph: Graph, formats: Mapping[Weight, Format], calibration: Calibration, refine: bool) -> list[Block]:
     grids = calibrated_nodes(graph, formats)
     stored, crop = rounded(formats), crop_positions(calibration.window)
     key = digest(
         calibration.key,
         str(rough_dtype(calibration.device)),
         torch.__version__,
+        refine and graph.rewrite(crop).key,  # gradients depend on later layers too
     )
     head = head_of(graph)
     start, blocks = graph.input, []
@@ -83,10 +86,10 @@ def _blocks(graph: Graph, formats: Mapping[Weight, Format], calibration: Calibra
 
 
 def calibrate(
-    graph: Graph, formats: Mapping[Weight, Format], calibration: Calibration
+    graph: Graph, formats: Mapping[Weight, Format], calibration: Calibration, refine: bool = False
 ) -> tuple[dict[Weight, Weight], dict[int, float]]:
     """Returns each matrix's quantized replacement, and the relative error of the hidden state after each layer."""
-    blocks, cache = _blocks(graph, formats, calibration), calibration.cache
+    blocks, cache = _blocks(graph, formats, calibration, refine), calibration.cache
     weights = rounded(formats)
     missing = []
     for block in blocks:
@@ -95,9 +98,11 @@ def calibrate(
         else:
             missing.append(block)
     if missing:
+        nodes = [node for block in blocks for node, grid in block.grids.items() if refine and grid.bits == 4]
+        covariances = output_covariances(graph, nodes, calibration)
         with calibration.stream(graph) as exact, calibration.stream(graph, weights) as quantized:
             exact.rough = quantized.rough = True
-            _Walk(calibration, weights, exact, quantized).run(blocks, missing)
+            _Walk(calibration, weights, exact, quantized, covariances).run(blocks, missing)
     layers = (block for block in blocks if block.end.layer is not None)
     return weights, {
         block.end.layer or 0: json.loads((cache.path(_LAYERS, block.key) / _ERRORS).read_text()) for block in layers
@@ -110,6 +115,7 @@ class _Walk:
     weights: dict[Weight, Weight]  # what the quantized stream reads
     exact: Stream
     quantized: Stream
+    covariances: Mapping[Node, Path]
 
     def run(self, blocks: Sequence[Block], missing: Sequence[Block]) -> None:
         cache = self.calibration.cache
@@ -142,7 +148,7 @@ class _Walk:
                 if group[0].traits.routed:
                     fit_experts(group[0], block.grids[group[0]], files[group[0]], self.exact, self.quantized)
                 else:
-                    fit_group(nodes, block.grids, files, self.exact, self.quantized)
+                    fit_group(nodes, block.grids, files, self.exact, self.quantized, self.covariances)
                 saved = block.weights(folder)
                 self.weights.update({node.weight: saved[node.weight] for node in nodes})
                 release_memory()

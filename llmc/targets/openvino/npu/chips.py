@@ -52,13 +52,14 @@ class Npu:
         """Returns what the chips can take. Each group is a matrix product of its own, so 128 is preferred."""
         return replace(
             capabilities,
-            ops=capabilities.ops - {"expert_linear"},
+            ops=capabilities.ops - {"expert_linear", "permute"},
             features=capabilities.features - {"channel_decay"},
             groups={4: (128, 64, 32, 256, 512, 1024, None), 8: (None,)},
             float_bits=(16,),
             short_groups=False,
             half_activations=True,
             folds_layers=True,
+            zero_points=False,
             normal_float_groups=() if "npu3720" in self.chips else (None,),
         )
 

@@ -118,8 +118,11 @@ class _FunctionBuilder(IrBuilder):
             return self.convert(self._weight(region, "f16", shape, "float32"), "f32")
         return self._weight(region, element_type, shape, "same")
 
-    def dequantized(self, integers: Region, scales: Region, shape: Sequence[int], element_type: str) -> Value:
+    def dequantized(
+        self, integers: Region, scales: Region, shape: Sequence[int], element_type: str, points: Region | None = None
+    ) -> Value:
         """Puts the groups first, as OpenVINO's own NPU pipeline does, so that each group's product reads one block."""
+        assert points is None  # the chips' capabilities have no zero points
         if len(shape) == 2:
             return super().dequantized(integers, scales, shape, element_type)
         rows, groups, size = shape
