@@ -25,6 +25,7 @@ class Measurement:
     seconds: float
     mebibytes: float
     output: str
+    cpu_seconds: float
 
     @property
     def result(self) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def measure(
     """With `kill_at`, the command gets SIGKILL after that many seconds. Otherwise it must exit with `status`."""
     words = [str(word) for word in command]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began = time.perf_counter()
+        began, cpu_before = time.perf_counter(), _children_cpu()
         process = subprocess.Popen(words, stdout=output, stderr=errors, env=environment(extra))
         family, peak, ticks = [psutil.Process(process.pid)], 0, 0
         while process.poll() is None:
@@ -57,7 +58,12 @@ def measure(
         errors.seek(0)
         if process.returncode != status and not kill_at:
             raise RuntimeError(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
-        return Measurement(seconds, peak / 2**20, output.read())
+        return Measurement(seconds, peak / 2**20, output.read(), _children_cpu() - cpu_before)
+
+
+def _children_cpu() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _resident(process: psutil.Process) -> int:

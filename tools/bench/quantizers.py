@@ -54,7 +54,7 @@ def per_channel(workspace: Workspace) -> None:
         others = (workspace.score("per-channel", model, "--windows", 4, text=other_text(kind)) for kind in OTHER_TEXTS)
         rows.append(_row(label, run, [found["kl"] for found in (workspace.score("per-channel", model), *others)]))
     rows += [peer_row(workspace, label) for label in _PEERS]
-    header = ["135M, 4 bits per channel", "minutes", "peak MiB", "KL", *(f"KL, {kind}" for kind in OTHER_TEXTS)]
+    header = ["135M, 4 bits per channel", "CPU minutes", "peak MiB", "KL", *(f"KL, {kind}" for kind in OTHER_TEXTS)]
     pages.publish("per channel", pages.table(header, rows))
 
 
@@ -95,7 +95,7 @@ def gpt_oss(workspace: Workspace) -> None:
 
 
 def _row(label: str, run: Measurement, divergences: list[float]) -> list[str]:
-    return [label, f"{run.seconds / 60:.1f}", f"{run.mebibytes:,.0f}", *(f"{kl:.3f}" for kl in divergences)]
+    return [label, f"{run.cpu_seconds / 60:.1f}", f"{run.mebibytes:,.0f}", *(f"{kl:.3f}" for kl in divergences)]
 
 
 def _quantize(workspace: Workspace, tool: str, settings: dict[str, Any], tokens: int) -> tuple[Path, Measurement]:

@@ -16,6 +16,7 @@ from llmc.exporter.planning import machine
 from llmc.inputs.options import ExportOptions
 from llmc.passes.activations import BalanceCache, ObserveRanges, ShrinkFirstToken
 from llmc.passes.half_safety import HalfSafety
+from llmc.passes.quantize.gptq.row_feedback import GRADIENT_TOKENS
 from llmc.passes.quantize.sensitivity import SENSITIVITY_TOKENS
 from llmc.verification.lowering import checking_of, probe_windows
 
@@ -91,6 +92,7 @@ def _quantizing(graph: Graph, options: ExportOptions, tokens: int, mixes_precisi
     values = sum(node.size for node in graph if node.layer is not None and not node.is_table and node.op != "reshape")
     body = _Work(2 * active * _PER_FLOP, values * _PER_ACTIVATION)  # for one token
     work = body * (5 * min(tokens, SENSITIVITY_TOKENS) if mixes_precision else 0)
+    work += body * (5 * min(tokens, GRADIENT_TOKENS) if options.refine else 0)
     if options.resolved_method == "rtn":
         return work
     if options.resolved_method != "gptq":
