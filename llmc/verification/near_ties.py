@@ -6,8 +6,9 @@ either is right. The check then tries the other choice in the interpreter, and h
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -16,16 +17,19 @@ from llmc.compiler.interpreter import Observer
 from llmc.compiler.ir import Graph, Node
 from llmc.compiler.ir.ops.top_k import EXCLUDED
 
+# The ranks that may trade places, counted from the first expert left out. Three experts can tie as well as two.
+_SWAPS = ((-1, 0), (-2, 0), (-1, 1))
+
 
 @dataclass
 class Routing:
     """The routers' choices in one run of the interpreter. Their top-k nodes are numbered in running order."""
 
-    swaps: dict[int, Tensor] = field(default_factory=dict)  # by router: where to take the runner-up instead
+    swaps: dict[int, Tensor] = field(default_factory=dict)  # by router: each token's index into _SWAPS, or -1
     pinned: list[Tensor] | None = None  # another run's choices, to use whatever the scores are
     choices: list[Tensor] = field(default_factory=list)
-    # For each router, the gap between the last chosen score and the runner-up's, over the spread of the scores.
-    margins: list[Tensor] = field(default_factory=list)
+    scores: list[Tensor] = field(default_factory=list)  # by router, in units of each token's spread of scores
+    margins: list[Tensor] = field(default_factory=list)  # by router and swap: the gap between its two scores
 
     def repeated(self) -> Routing:
         """Returns a run that makes this one's choices, so that rounding in it cannot pass for a change of experts."""
@@ -43,39 +47,53 @@ class Routing:
 
     def _choose(self, node: Node, scores: Tensor) -> Tensor:
         k, router = node.attrs["k"], len(self.choices)
-        ranked, order = scores.sort(dim=-1, descending=True, stable=True)
-        chosen, margin = order[..., :k].clone(), torch.full(scores.shape[:-1], torch.inf)
-        if k < scores.shape[-1]:
-            eligible = ranked.masked_fill(ranked < EXCLUDED / 2, torch.nan)
-            spread = (eligible - eligible.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
-            margin = ((eligible[..., k - 1] - eligible[..., k]) / spread.clamp(min=1e-30)).nan_to_num(torch.inf)
-            if router in self.swaps:
-                chosen[..., -1] = torch.where(self.swaps[router], order[..., k], chosen[..., -1])
+        eligible = scores.masked_fill(scores < EXCLUDED / 2, torch.nan)
+        centred = eligible - eligible.nanmean(-1, keepdim=True)
+        self.scores.append(centred / centred.square().nanmean(-1, keepdim=True).sqrt().clamp(min=1e-30))
+        order = scores.argsort(dim=-1, descending=True, stable=True)
+        ranked, chosen = self.scores[-1].gather(-1, order), order[..., :k].clone()
+        margins = torch.full((len(_SWAPS), *scores.shape[:-1]), torch.inf)
+        for swap, (leaving, entering) in enumerate(_SWAPS):
+            if k + leaving >= 0 and k + entering < scores.shape[-1]:
+                margins[swap] = (ranked[..., k + leaving] - ranked[..., k + entering]).nan_to_num(torch.inf)
+                if router in self.swaps:
+                    chosen[..., leaving] = order[..., k + entering].where(
+                        self.swaps[router] == swap, chosen[..., leaving]
+                    )
         self.choices.append(chosen if self.pinned is None else self.pinned[router])
-        self.margins.append(margin)
+        self.margins.append(margins)
         return self.choices[-1]
 
 
-def resolve_near_ties(errors_with: Callable[[Routing], Tensor], tolerance: float) -> tuple[Tensor, Routing]:
+def rounding_gaps(plain: Routing, rounded: Routing) -> list[Tensor]:
+    """Returns, for each router and token, the widest gap between two scores that this rounding could close."""
+    shifts = ((a - b).nan_to_num(0) for a, b in zip(plain.scores, rounded.scores, strict=True))
+    return [shift.amax(-1) - shift.amin(-1) for shift in shifts]
+
+
+def resolve_near_ties(
+    errors_with: Callable[[Routing], Tensor], tolerance: float, gaps: Sequence[Tensor] = ()
+) -> tuple[Tensor, Routing]:
     """Returns each token's error under the resolution of near-ties that fits best, and the run that gave it.
 
-    A tie is near if its margin is within `tolerance`, the error that is allowed in any value. Only tokens over the
-    tolerance are tried, and each keeps a swap only if that lowers its own error.
+    A tie is near if its margin is within `tolerance`, the error that is allowed in any value, or within `gaps`. Only
+    tokens over the tolerance are tried, and each keeps a swap only if that lowers its own error.
     """
     best = Routing()
     errors = errors_with(best)
-    for router in range(len(best.choices)):
-        margin = best.margins[router]
-        by_token = (-1, *[1] * (margin.ndim - 1))
-        tried = (margin <= tolerance) & (errors > tolerance).view(by_token)
+    for router, swap in product(range(len(best.choices)), range(len(_SWAPS))):
+        margin = best.margins[router][swap]
+        by_token, so_far = (-1, *[1] * (margin.ndim - 1)), best.swaps.get(router, torch.tensor(-1))
+        near = margin <= (gaps[router].clamp(min=tolerance) if gaps else tolerance)
+        tried = near & (errors > tolerance).view(by_token)
         if not tried.any():
             continue
-        trial = Routing(best.swaps | {router: tried})
+        trial = Routing(best.swaps | {router: torch.where(tried, swap, so_far)})
         found = errors_with(trial)
         kept = tried & (found < errors).view(by_token)
         if torch.equal(kept, tried):
             best, errors = trial, found
         elif kept.any():
-            best = Routing(best.swaps | {router: kept})
+            best = Routing(best.swaps | {router: torch.where(kept, swap, so_far)})
             errors = errors_with(best)
     return errors, best

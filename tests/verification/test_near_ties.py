@@ -7,7 +7,7 @@ from llmc.errors import QualityError
 from llmc.targets.onnx.rules import RULES
 from llmc.verification.comparison import stage_error
 from llmc.verification.interpreted import run
-from llmc.verification.near_ties import resolve_near_ties
+from llmc.verification.near_ties import Routing, resolve_near_ties, rounding_gaps
 from tests.support.families import family_model
 from tests.support.op_suite import op, weight
 
@@ -15,7 +15,7 @@ TOLERANCE = 1e-3
 SCORES = torch.tensor([[3, 2, 1.9999, 0], [3, 2, 1, 0], [0, 1.9999, 2, 3]])
 
 
-def errors_against(engine_scores):
+def errors_against(engine_scores, gaps=()):
     """The errors of an engine that routes by other scores than the interpreter does, and is otherwise exact."""
     x = Node("input", attrs={"shape": (4,)})
     graph = Graph(
@@ -25,7 +25,9 @@ def errors_against(engine_scores):
     )
     stack = weight(32, 4).read().view(4, 8, 4)
     actual = (stack[engine_scores.topk(2).indices] @ SCORES[:, None, :, None]).sum(1)[..., 0]
-    return resolve_near_ties(lambda tried: stage_error(SCORES, run(graph, SCORES, routing=tried), actual), TOLERANCE)[0]
+    return resolve_near_ties(
+        lambda tried: stage_error(SCORES, run(graph, SCORES, routing=tried), actual), TOLERANCE, gaps
+    )[0]
 
 
 def test_either_side_of_a_near_tie_is_right():
@@ -44,6 +46,28 @@ def test_a_near_tie_does_not_excuse_a_third_expert():
     wrong = SCORES.clone()
     wrong[0, 3] = 2.5
     assert errors_against(wrong)[0] > 0.1
+
+
+def test_a_gap_that_rounding_can_close_is_a_near_tie_for_that_token_alone():
+    rounded = SCORES.clone()
+    rounded[1, 1:3] = torch.tensor([1.4, 1.6])
+    plain, moved, graph = Routing(), Routing(), Graph(op("top_k", Node("input", attrs={"shape": (4,)}), k=2))
+    run(graph, SCORES, routing=plain)
+    run(graph, rounded, routing=moved)
+    assert errors_against(rounded, rounding_gaps(plain, moved)).max() < 1e-6
+    assert errors_against(rounded, rounding_gaps(plain, plain))[1] > 0.1
+
+
+def test_the_third_of_three_tied_experts_is_right_too():
+    tied = torch.tensor([3, 3.0001, 2.9999, 0])
+    graph, routing = Graph(op("top_k", Node("input", attrs={"shape": (4,)}), k=2)), []
+
+    def errors(tried):
+        routing.append(set(run(graph, tied[None], routing=tried)[0].tolist()))
+        return torch.tensor([float(routing[-1] != {0, 2})])
+
+    assert resolve_near_ties(errors, TOLERANCE)[0] == 0
+    assert routing[0] == {0, 1}
 
 
 @pytest.mark.parametrize("precision", ["FP32", "A8W8"])

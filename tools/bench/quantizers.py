@@ -36,7 +36,7 @@ _PEERS: dict[str, tuple[str, dict[str, Any]]] = {
         {"strategy": "channel", "symmetric": True, "rotations": ["R1", "R2", "R4"], "dtype": "float32"},
     ),
 }
-_BRIEFLY = {"group_size": 64, "iters": 4, "batch_size": 1}
+_BRIEFLY = {"group_size": 64, "iters": 4, "batch_size": 1, "enable_torch_compile": False}
 _SOURCES: dict[str, tuple[str, dict[str, Any]]] = {
     "AutoRound, GPTQ format, negative scales": ("auto_round", {**_BRIEFLY, "sym": True, "format": "auto_gptq"}),
     "AutoRound, AWQ format, zero points": ("auto_round", {**_BRIEFLY, "sym": False, "format": "auto_awq"}),
@@ -72,7 +72,8 @@ def peer_row(workspace: Workspace, label: str) -> list[str]:
 def imports(workspace: Workspace) -> None:
     ids, rows = _windows(workspace.model("135M"), workspace.text, 4), []
     for label, (tool, settings) in _SOURCES.items():
-        folder, _ = _quantize(workspace, tool, settings, 2048)
+        if not (folder := _folder(workspace, tool, settings, 2048)).exists():
+            _quantize(workspace, tool, settings, 2048)
         expected = _own_logits(workspace, folder, ids)
         workspace.export(folder, "imported", "-p", "A16W4", "-t", "onnx", "-t", "openvino")
         bundle, cells = Bundle.open(workspace.output("imported")), []
@@ -98,13 +99,17 @@ def _row(label: str, run: Measurement, divergences: list[float]) -> list[str]:
     return [label, f"{run.cpu_seconds / 60:.1f}", f"{run.mebibytes:,.0f}", *(f"{kl:.3f}" for kl in divergences)]
 
 
+def _folder(workspace: Workspace, tool: str, settings: dict[str, Any], tokens: int) -> Path:
+    return workspace.output(f"{tool}-{tokens}-{settings.get('format', 'packed')}")
+
+
 def _quantize(workspace: Workspace, tool: str, settings: dict[str, Any], tokens: int) -> tuple[Path, Measurement]:
     """Runs a peer on the tokens that llmc calibrates on, cut into windows of one length."""
     model, sequences = workspace.model("135M"), workspace.output(f"{tool}-{tokens}.json")
     sample = sample_calibration("general", Tokenizer(model), preformatter=None, tokens=tokens, window=_WINDOW)
     ids = np.concatenate(sample.sequences)
     sequences.write_text(json.dumps(ids[: len(ids) // _WINDOW * _WINDOW].reshape(-1, _WINDOW).tolist()))
-    folder = workspace.output(f"{tool}-{tokens}-{settings.get('format', 'packed')}", fresh=True)
+    folder = workspace.output(_folder(workspace, tool, settings, tokens).name, fresh=True)
     script = [workspace.peer_python("quantizers"), DRIVERS / f"quantize_{tool}.py"]
     run = measure([*script, model, folder, sequences, json.dumps(settings)])
     shutil.rmtree(f"{folder}-parent", ignore_errors=True)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,7 @@ class Store:
             self._held.append(value)
         else:
             self._places.append((self._file.seek(0, 2), value.shape, value.dtype))
-            value.numpy().tofile(self._file)
+            _bytes(value).tofile(self._file)
 
     def __len__(self) -> int:
         return len(self._held) + len(self._places)
@@ -36,7 +37,7 @@ class Store:
         offset, shape, dtype = self._places[index]
         value = torch.empty(shape, dtype=dtype)
         self._file.seek(offset)
-        self._file.readinto(value.numpy().data.cast("B"))
+        self._file.readinto(_bytes(value).data)
         return value
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -45,3 +46,7 @@ class Store:
     def __del__(self) -> None:
         if self._file is not None:
             self._file.close()
+
+
+def _bytes(value: Tensor) -> np.ndarray:
+    return value.view(-1).view(torch.uint8).numpy()

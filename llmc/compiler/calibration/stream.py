@@ -13,7 +13,7 @@ from llmc.compiler.calibration.spilled import SpilledExperts
 from llmc.compiler.calibration.store import Store
 from llmc.compiler.interpreter import Batch, evaluate
 from llmc.compiler.ir import Graph, Node, nodes_needed
-from llmc.compiler.linalg import for_repeated_products
+from llmc.compiler.linalg import for_repeated_products, rough_dtype
 from llmc.compiler.weights import Weight
 
 BatchObserver = Callable[[Node, Tensor, Batch], Tensor | None]
@@ -115,7 +115,10 @@ class Stream:
 
     def _stack(self, node: Node) -> Weight:
         weight = self.substitutes.get(node.weight, node.weight)
-        return SpilledExperts(weight, node.experts, self._scratch) if self._scratch and self.lengths[1:] else weight
+        dtype = rough_dtype(self.device) if self.rough else torch.float32
+        return (
+            SpilledExperts(weight, node.experts, self._scratch, dtype) if self._scratch and self.lengths[1:] else weight
+        )
 
     def _stored(self, batches: Iterator[Tensor]) -> Store:
         store = Store(self._spill_folder)
