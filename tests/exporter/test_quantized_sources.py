@@ -190,3 +190,12 @@ def test_a_config_that_declares_other_tensors_is_refused(tmp_path):
     save(model.folder, load_file(model.twin / "model.safetensors"))
     with pytest.raises(InputError, match="declares 4-bit GPTQ weights, and its files hold none"):
         plan(model)
+
+
+@full
+def test_a_size_limit_is_spent_on_the_float_matrices_alone(tmp_path):
+    model = quantized_model(tmp_path, Integers("gptq"), chosen=lambda name: "mlp" in name, num_hidden_layers=1)
+    bundle = export(model, tmp_path, precision="A16W4", calibration_tokens=512, max_size="1MB")
+    rows = {tuple(row) for matrix in READERS["onnx"](bundle, "chunk") for row in matrix.tolist()}
+    assert {tuple(row) for matrix in model.integers for row in matrix.tolist()} < rows
+    assert max(map(max, rows)) > 7

@@ -166,7 +166,7 @@ def _open_snapshot(snapshot: Snapshot, require_weights: bool) -> Checkpoint:
 def _with_config(name: str, folder: Path, commit: str, where: str, names: Collection[str]) -> Checkpoint:
     inputs = InputFiles()
     inputs.add(*(path for pattern in _SMALL_FILES for path in folder.glob(pattern)))
-    in_meta_form = is_meta_form(names) and set(ENTRY_FILES).isdisjoint(names)
+    in_meta_form = is_meta_form(names) and not any(file.startswith(("model", "pytorch_model")) for file in names)
     if in_meta_form or (PARAMS_NAME in names and "config.json" not in names):
         params = read_params(folder)
         config, scheme = params.config(), params.scheme()

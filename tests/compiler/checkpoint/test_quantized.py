@@ -99,3 +99,10 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path, changes, named
     save(folder, {name: tensor for name, tensor in tensors.items() if tensor is not None})
     with pytest.raises(InputError, match=named):
         open_checkpoint(folder).tensors[f"{UP}.weight"].read()
+
+
+def test_packed_tensors_without_a_quantization_config_are_named(tmp_path):
+    folder = quantized_model(tmp_path, Integers("gptq"), num_hidden_layers=1).folder
+    save(folder, quantization_config=None)
+    with pytest.raises(InputError, match=r"qweight is quantized, and config\.json does not say how"):
+        open_checkpoint(folder)

@@ -11,6 +11,7 @@ from llmc.compiler.checkpoint.quantized.bitsandbytes import bitsandbytes
 from llmc.compiler.checkpoint.quantized.compressed_tensors import compressed_tensors
 from llmc.compiler.checkpoint.quantized.packed import NotDownloaded, Scheme, refusal
 from llmc.compiler.checkpoint.stored_tensor import StoredTensor
+from llmc.errors import InputError
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _METHODS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
@@ -48,6 +49,11 @@ def is_activation_scale(name: str) -> bool:
 def unpacked(scheme: Scheme | None, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
     """Returns the tensors with each matrix's parts joined into one, or none if that must wait for the download."""
     if scheme is None:
+        if name := next((name for name in tensors if name.endswith((".qweight", ".weight_packed"))), None):
+            raise InputError(
+                f"Tensor {name} is quantized, and config.json does not say how. Put the quantizer's settings, such as "
+                "those of quantize_config.json, under quantization_config there, with their quant_method."
+            )
         return tensors
     try:
         packed = {found.name: found for item in tensors.values() if (found := scheme.assemble(item, tensors))}

@@ -61,7 +61,8 @@ def assemble_float8(parts: Parts, suffix: str, blocks: Collection[Block]) -> Sma
     *stack, rows, columns = codes.shape
     for height, width in [*blocks, (rows, columns), (1, columns)]:
         shape = (*stack, -(-rows // (height or rows)), -(-columns // (width or columns)))
-        if len(stack) < 2 and _without_ones(shape) == _without_ones(scales.shape) and not scales.strides:
+        squeezed = len(scales.shape) < len(shape) and _without_ones(shape) == _without_ones(scales.shape)
+        if len(stack) < 2 and (scales.shape == shape or (squeezed and not scales.strides)):
             found = {"codes": codes, "scales": replace(scales, shape=shape)}
             return SmallFloatTensor.of(parts.stem, codes.shape, found, block=(height, width))
     raise parts.misfit(scales)
