@@ -5,6 +5,7 @@ from llmc.exporter import calibration_set
 from llmc.inputs.options import make_options
 from tests.support.calibration import CharTokenizer
 from tests.support.models import tiny_model
+from tests.support.programs import fused_program
 
 
 @pytest.fixture
@@ -18,8 +19,9 @@ def count_tokens(monkeypatch, tmp_path):
     def count_tokens(prompts, **options):
         (tmp_path / "p.txt").write_text("A prompt that does not divide the total evenly?\n" * prompts)
         options = make_options(model="m", calibration=tmp_path / "p.txt", **options)
-        return sum(map(len, calibration_set.calibration_sequences(options, tmp_path, 512, 1 << 21)))
+        return sum(map(len, calibration_set.calibration_sequences(options, tmp_path, 512, graph)))
 
+    graph = fused_program(tiny_model(tmp_path / "model", vocab_size=1 << 14)).graph
     monkeypatch.setattr(calibration_set, "Tokenizer", Tokenizer)
     return count_tokens
 
@@ -34,6 +36,20 @@ def test_a_long_text_is_not_blamed_for_the_limit_on_tokens(count_tokens, caplog)
 def test_a_short_text_is_named_and_filled_up(count_tokens, caplog):
     assert count_tokens(2, calibration_tokens=1024) > 600
     assert "text has only 130 tokens" in caplog.text and "added from the shipped set" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "tokens"),
+    [
+        ("llama", {}, 12_288),
+        ("llama", {"intermediate_size": 2048}, 16_384),
+        ("llama", {"intermediate_size": 8192}, 32_768),
+        ("mixtral", {"intermediate_size": 512, "num_local_experts": 8, "num_experts_per_tok": 2}, 16_384),
+    ],
+)
+def test_the_default_tokens_follow_the_widest_matrix(tmp_path, model_type, config, tokens):
+    graph = fused_program(tiny_model(tmp_path, model_type, num_hidden_layers=1, **config)).graph
+    assert [calibration_set.default_tokens(graph, refine) for refine in (False, True)] == [tokens, 4 * tokens]
 
 
 def test_a_folder_calibrates_an_export_and_is_recorded_by_name_and_content(tmp_path):
