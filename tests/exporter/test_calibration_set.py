@@ -21,7 +21,7 @@ def count_tokens(monkeypatch, tmp_path):
         options = make_options(model="m", calibration=tmp_path / "p.txt", **options)
         return sum(map(len, calibration_set.calibration_sequences(options, tmp_path, 512, graph)))
 
-    graph = fused_program(tiny_model(tmp_path / "model", vocab_size=1 << 14)).graph
+    graph = fused_program(tiny_model(tmp_path / "model", vocab_size=1 << 17, hidden_size=16)).graph
     monkeypatch.setattr(calibration_set, "Tokenizer", Tokenizer)
     return count_tokens
 

@@ -38,7 +38,7 @@ class CpuAsNpu(openvino.Core):
 
     def import_model(self, blob, device):
         self.imported += 1
-        return super().import_model(blob, "CPU")
+        return super().import_model(blob, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def get_default_context(self, device):
         return self

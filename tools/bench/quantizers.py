@@ -27,9 +27,9 @@ from tools.bench.workspace import DRIVERS, Workspace
 _WINDOW, _REFINING_TOKENS = 512, 49_152
 _PER_CHANNEL = ("-p", "A16W4", "--group-size", "channel")
 _PEERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "AutoRound, 200 steps a layer": (
+    "AutoRound, 100 steps a layer": (
         "auto_round",
-        {"group_size": -1, "sym": True, "iters": 200, "batch_size": 2, "format": "auto_round"},
+        {"group_size": -1, "sym": True, "iters": 100, "batch_size": 2, "format": "auto_round"},
     ),
     "llm-compressor, GPTQ with rotations R1, R2 and R4": (
         "llm_compressor",

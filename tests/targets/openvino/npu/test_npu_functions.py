@@ -172,3 +172,10 @@ def test_a_large_models_check_emulates_each_function_once_and_says_so(model, tmp
     options = {"chunks": 4, "shapes": "8t32c", "verify": True}
     bundle = llmc.export(model, output=tmp_path / "out", **OPTIONS | options)
     assert "2 of 6 stages ran as portable graphs" in json.dumps(bundle.report)
+
+
+@pytest.mark.full
+def test_a_refined_model_keeps_its_rotations_in_the_functions(model, tmp_path):
+    options = OPTIONS | TEXT | {"method": "gptq", "refine": True, "group_size": "channel", "verify": True}
+    bundle = llmc.export(model, output=tmp_path / "out", **options)
+    assert bundle.report["verification"]["targets"]["openvino"]["kl"] < 0.2
