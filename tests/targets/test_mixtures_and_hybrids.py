@@ -55,7 +55,8 @@ def test_calibrated_exports_pass_the_check_on_the_engines_own_kernels(tmp_path, 
     folder = llmc.export(family_model(tmp_path / "model", family), output=tmp_path / "out", **options).path
     nodes = onnx.load(folder / "onnx" / "model.onnx", load_external_data=False).graph.node
     assert on_onnx.items() <= Counter(node.op_type for node in nodes).items()
-    compiled = import_without_telemetry("openvino").Core().compile_model(folder / "openvino" / "model.xml", "CPU")
+    core, precision = import_without_telemetry("openvino").Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(folder / "openvino" / "model.xml", "CPU", precision)
     kinds = (node.get_rt_info()["layerType"].astype(str) for node in compiled.get_runtime_model().get_ops())
     assert on_openvino.items() <= Counter(kinds).items()
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -11,6 +13,8 @@ from llmc.bundle.manifest import GraphFile, TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
+from llmc.compiler.structure import matrix_nodes
+from llmc.compiler.weights import QuantizedWeight
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.half_safety import HalfSafety
@@ -24,7 +28,7 @@ from llmc.targets.onnx.builder import OnnxBuilder
 from llmc.targets.onnx.experts import fits_kernel
 from llmc.targets.onnx.graphs import flexible_graph, static_graph
 from llmc.targets.onnx.rules import RULES
-from llmc.targets.onnx.storage import ENCODING
+from llmc.targets.onnx.storage import ENCODING, block_size
 from llmc.targets.weight_files import WeightFiles
 
 _FLEXIBLE = "model.onnx"
@@ -97,6 +101,12 @@ class OnnxTarget(Target):
         if self.for_cuda:
             return cuda.CHECKING
         return Checking(0.05, int8_block=128) if self.int8_activations else Checking(0.001)
+
+    def checking_for(self, program: Program, build: Build) -> Checking:
+        """The kernels round activations in the weights' own blocks, and a sensitive token's error depends on which."""
+        checking, weights = self.checking(), (node.weight for node in matrix_nodes(program))
+        blocks = Counter(block_size(weight) for weight in weights if isinstance(weight, QuantizedWeight))
+        return replace(checking, int8_block=blocks.most_common(1)[0][0]) if checking.int8_block and blocks else checking
 
     def engine_memory(self, stage: Stage) -> int:
         return costs.engine_memory(stage)
