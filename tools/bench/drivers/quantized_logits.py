@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from auto_round.export.export_to_awq.utils import dequantize_gemm
+from compressed_tensors.transform import TransformConfig, apply_transform_config
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoRoundConfig
 
@@ -27,6 +28,11 @@ else:
     loader = {} if is_compressed else {"quantization_config": AutoRoundConfig(backend="torch")}
     # AutoRound's loader forces float16, whatever it is asked for.
     model = torch.nn.Module.float(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **loader))
+if transforms := settings.get("transform_config"):  # transformers does not apply those that act at run time
+    online = TransformConfig.model_validate(transforms)
+    for scheme in online.config_groups.values():
+        scheme.apply = [step for step in scheme.apply if step.location == "input"]
+    apply_transform_config(model, online)
 ids = np.load(windows)
 logits = np.lib.format.open_memmap(output, "w+", np.float32, (*ids.shape, model.config.vocab_size))
 with torch.no_grad():
