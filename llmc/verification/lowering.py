@@ -21,7 +21,7 @@ from llmc.verification.artifact import run_stage, run_whole
 from llmc.verification.comparison import LogitError, Logits, Loss, compare, logit_error, rms, stage_error, summarize
 from llmc.verification.interpreted import body_and_head, head_logits, interpret, run, run_in_int16
 from llmc.verification.late_positions import Skip, SkippingEngine
-from llmc.verification.near_ties import Routing, resolve_near_ties, rounding_gaps
+from llmc.verification.near_ties import Routing, resolve_near_ties, rounding_effects
 from llmc.verification.probe import MOST_TOKENS, new_tokens, phases, plan_late_probe, plan_probe
 from llmc.verification.probe_recorder import ProbeRecorder
 
@@ -141,8 +141,8 @@ class LoweringCheck:
 
         errors = errors_with(routing := Routing())
         if routing.choices and max(self._by_phase(errors, MOST_TOKENS).values()) > self._tolerance:
-            interpreted(self._checking.int8_block, routing=(rounded := routing.repeated()))
-            errors, routing = resolve_near_ties(errors_with, self._tolerance, rounding_gaps(routing, rounded))
+            imitated = partial(interpreted, self._checking.int8_block)
+            errors, routing = resolve_near_ties(errors_with, self._tolerance, *rounding_effects(routing, imitated))
 
         def noise(block: int) -> Tensor:
             return stage_error(x, *(interpreted(size, routing=routing.repeated()) for size in (0, block)))
@@ -194,9 +194,8 @@ class LoweringCheck:
         errors, routing = errors_from(expected, adds_loss=not self._engine.target.stages), Routing()
         if self._item.program.find("top_k") and max(self._by_phase(errors, keep).values()) > tolerance:
             logits(routing=routing)
-            logits(int8_block=self._checking.int8_block, routing=(rounded := routing.repeated()))
-            gaps = rounding_gaps(routing, rounded)
-            errors, routing = resolve_near_ties(lambda tried: errors_from(logits(routing=tried)), tolerance, gaps)
+            effects = rounding_effects(routing, partial(logits, int8_block=self._checking.int8_block))
+            errors, routing = resolve_near_ties(lambda tried: errors_from(logits(routing=tried)), tolerance, *effects)
 
         def noise(block: int) -> Tensor:
             plain = routing.repeated()

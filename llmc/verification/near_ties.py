@@ -19,6 +19,7 @@ from llmc.compiler.ir.ops.top_k import EXCLUDED
 
 # The ranks that may trade places, counted from the first expert left out. Three experts can tie as well as two.
 _SWAPS = ((-1, 0), (-2, 0), (-1, 1))
+_CLEAR_GAIN = 0.9  # a wrong swap can lower an error slightly by chance, and would then hide the right one
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Routing:
 
     swaps: dict[int, Tensor] = field(default_factory=dict)  # by router: each token's index into _SWAPS, or -1
     pinned: list[Tensor] | None = None  # another run's choices, to use whatever the scores are
+    pinned_tokens: Tensor | None = None  # where to use them, if not everywhere
     choices: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)  # by router, in units of each token's spread of scores
     margins: list[Tensor] = field(default_factory=list)  # by router and swap: the gap between its two scores
@@ -34,6 +36,9 @@ class Routing:
     def repeated(self) -> Routing:
         """Returns a run that makes this one's choices, so that rounding in it cannot pass for a change of experts."""
         return Routing(pinned=self.choices or None)
+
+    def with_swaps(self, router: int, swaps: Tensor) -> Routing:
+        return Routing(self.swaps | {router: swaps}, self.pinned, self.pinned_tokens)
 
     def observer(self, graph: Graph, x: Tensor) -> Observer:
         deciding, scores = {node.inputs[0] for node in graph.find("top_k")}, {graph.input: x}
@@ -60,7 +65,10 @@ class Routing:
                     chosen[..., leaving] = order[..., k + entering].where(
                         self.swaps[router] == swap, chosen[..., leaving]
                     )
-        self.choices.append(chosen if self.pinned is None else self.pinned[router])
+        if self.pinned is not None:
+            where = torch.tensor([True]) if self.pinned_tokens is None else self.pinned_tokens
+            chosen = self.pinned[router].where(where.view(-1, *[1] * (chosen.ndim - 1)), chosen)
+        self.choices.append(chosen)
         self.margins.append(margins)
         return self.choices[-1]
 
@@ -71,16 +79,31 @@ def rounding_gaps(plain: Routing, rounded: Routing) -> list[Tensor]:
     return [shift.amax(-1) - shift.amin(-1) for shift in shifts]
 
 
+def rounding_effects(plain: Routing, imitated: Callable[..., object]) -> tuple[list[Tensor], Routing]:
+    """Returns the gaps that the engine's rounding can close, and the choices that it leads to, by imitating it."""
+    imitated(routing=(pinned := plain.repeated()))
+    imitated(routing=(free := Routing()))
+    return rounding_gaps(plain, pinned), free
+
+
 def resolve_near_ties(
-    errors_with: Callable[[Routing], Tensor], tolerance: float, gaps: Sequence[Tensor] = ()
+    errors_with: Callable[[Routing], Tensor],
+    tolerance: float,
+    gaps: Sequence[Tensor] = (),
+    rounded: Routing | None = None,
 ) -> tuple[Tensor, Routing]:
     """Returns each token's error under the resolution of near-ties that fits best, and the run that gave it.
 
     A tie is near if its margin is within `tolerance`, the error that is allowed in any value, or within `gaps`. Only
-    tokens over the tolerance are tried, and each keeps a swap only if that lowers its own error.
+    tokens over the tolerance are tried, and each keeps a swap only if that lowers its own error. First they try
+    the choices of `rounded`, a run that imitates the engine's rounding, and keep them if that brings them within it.
     """
     best = Routing()
     errors = errors_with(best)
+    if rounded is not None:
+        over = errors > tolerance
+        explained = over & (errors_with(Routing(pinned=rounded.choices, pinned_tokens=over)) <= tolerance)
+        errors = errors_with(best := Routing(pinned=rounded.choices, pinned_tokens=explained))
     for router, swap in product(range(len(best.choices)), range(len(_SWAPS))):
         margin = best.margins[router][swap]
         by_token, so_far = (-1, *[1] * (margin.ndim - 1)), best.swaps.get(router, torch.tensor(-1))
@@ -88,12 +111,12 @@ def resolve_near_ties(
         tried = near & (errors > tolerance).view(by_token)
         if not tried.any():
             continue
-        trial = Routing(best.swaps | {router: torch.where(tried, swap, so_far)})
+        trial = best.with_swaps(router, torch.where(tried, swap, so_far))
         found = errors_with(trial)
-        kept = tried & (found < errors).view(by_token)
+        kept = tried & (found < _CLEAR_GAIN * errors).view(by_token)
         if torch.equal(kept, tried):
             best, errors = trial, found
         elif kept.any():
-            best = Routing(best.swaps | {router: torch.where(kept, swap, so_far)})
+            best = best.with_swaps(router, torch.where(kept, swap, so_far))
             errors = errors_with(best)
     return errors, best

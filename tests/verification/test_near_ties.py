@@ -15,7 +15,7 @@ TOLERANCE = 1e-3
 SCORES = torch.tensor([[3, 2, 1.9999, 0], [3, 2, 1, 0], [0, 1.9999, 2, 3]])
 
 
-def errors_against(engine_scores, gaps=()):
+def errors_against(engine_scores, gaps=(), rounded=None):
     """The errors of an engine that routes by other scores than the interpreter does, and is otherwise exact."""
     x = Node("input", attrs={"shape": (4,)})
     graph = Graph(
@@ -26,7 +26,7 @@ def errors_against(engine_scores, gaps=()):
     stack = weight(32, 4).read().view(4, 8, 4)
     actual = (stack[engine_scores.topk(2).indices] @ SCORES[:, None, :, None]).sum(1)[..., 0]
     return resolve_near_ties(
-        lambda tried: stage_error(SCORES, run(graph, SCORES, routing=tried), actual), TOLERANCE, gaps
+        lambda tried: stage_error(SCORES, run(graph, SCORES, routing=tried), actual), TOLERANCE, gaps, rounded
     )[0]
 
 
@@ -56,6 +56,8 @@ def test_a_gap_that_rounding_can_close_is_a_near_tie_for_that_token_alone():
     run(graph, rounded, routing=moved)
     assert errors_against(rounded, rounding_gaps(plain, moved)).max() < 1e-6
     assert errors_against(rounded, rounding_gaps(plain, plain))[1] > 0.1
+    assert errors_against(rounded, rounded=moved).max() < 1e-6
+    assert errors_against(SCORES, rounded=moved).max() < 1e-6
 
 
 def test_the_third_of_three_tied_experts_is_right_too():
