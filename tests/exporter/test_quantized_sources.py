@@ -16,6 +16,7 @@ from tests.support.models import reference_logits
 from tests.support.quantized_checkpoints import Bitsandbytes, Float4, Float8, Integers, quantized_model, save
 from tests.support.runtime_bundles import random_ids
 from tools.bench.stored_integers import READERS
+from tools.random_checkpoint import CONFIGS, write_checkpoint
 
 SMALL = {"shapes": "8t32c,1t32c", "chunks": 1}
 full = pytest.mark.full
@@ -199,3 +200,12 @@ def test_a_size_limit_is_spent_on_the_float_matrices_alone(tmp_path):
     rows = {tuple(row) for matrix in READERS["onnx"](bundle, "chunk") for row in matrix.tolist()}
     assert {tuple(row) for matrix in model.integers for row in matrix.tolist()} < rows
     assert max(map(max, rows)) > 7
+
+
+def test_gpt_oss_exports_from_its_published_form(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = CONFIGS["gpt-oss-20b"] | sizes | {"num_hidden_layers": 2, "num_local_experts": 6, "vocab_size": 1024}
+    write_checkpoint(tmp_path / "model", config)
+    assert "model.layers.1.mlp.experts.down_proj_blocks" in load_file(next((tmp_path / "model").glob("*.safetensors")))
+    bundle = llmc.export(tmp_path / "model", output=tmp_path / "out", calibration_tokens=512, **SMALL)
+    assert bundle.report["verification"]["targets"]["onnx"]["kl"] < 0.05

@@ -75,4 +75,5 @@ def _speeds(workspace: Workspace, runners: Sequence[Runner]) -> list[list[str]]:
 def large_mixture(workspace: Workspace) -> None:
     model = workspace.random_model("qwen3-30b-a3b", 2)
     run = workspace.export(model, "large-mixture", "-p", "A8W4", "--calibration-tokens", 8192, cold=True)
-    pages.publish("large mixture", pages.table(MEMORY_HEADER, [memory_row("30B-A3B width, 2 layers", run)]))
+    label, _, *memory = memory_row("30B-A3B width, 2 layers", run)
+    pages.publish("large mixture", pages.table([MEMORY_HEADER[0], *MEMORY_HEADER[2:]], [[label, *memory]]))
