@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -89,15 +89,26 @@ def tail_inputs(graph: Graph) -> list[Node]:
 
 def routers(graph: Graph) -> set[Node]:
     """Returns the nearest linear nodes that the scores of a top-k come from."""
-    found, pending = set(), graph.find("top_k")
-    seen = set(pending)
+    return _nearest_linears(graph.find("top_k"), lambda node: () if node.op.endswith("_norm") else node.inputs)
+
+
+def key_value_output_projections(graph: Graph) -> set[Node]:
+    """Returns the linear nodes that give attention its keys and values, and those that read its result."""
+    attention = graph.find("attention")
+    writers = _nearest_linears([item for node in attention for item in node.inputs[1:]], lambda node: node.inputs)
+    results = [user for node in attention for user in graph.users[node]]
+    return writers | _nearest_linears(results, graph.users.__getitem__)
+
+
+def _nearest_linears(starts: Sequence[Node], neighbours: Callable[[Node], Sequence[Node]]) -> set[Node]:
+    found, pending, seen = set(), list(starts), set(starts)
     while pending:
         node = pending.pop()
         if node.op == "linear":
             found.add(node)
-        elif not (node.matrices or node.states or node.op.endswith("_norm")):
-            pending += set(node.inputs) - seen
-            seen.update(node.inputs)
+        elif not (node.matrices or node.states):
+            pending += (unseen := set(neighbours(node)) - seen)
+            seen |= unseen
     return found
 
 

@@ -9,13 +9,15 @@ from typing import Literal
 
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Graph, Node
-from llmc.compiler.structure import routers
+from llmc.compiler.structure import key_value_output_projections, routers
 from llmc.compiler.weights import Grid, QuantizedWeight, Weight
 from llmc.compiler.weights.signs import is_sign_matrix
 from llmc.errors import InputError, UnsupportedError
 
 GroupSize = int | Literal["channel"] | None  # None uses the targets' default
 Format = Grid | int  # a grid, or the width of a float
+
+_SMALL_BESIDE_EXPERTS = 0.05
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ def matrix_users(graph: Graph) -> dict[Weight, list[Node]]:
         for weight in node.matrices.values():
             users[weight].append(node)
     return users
+
+
+def _worth_8_bits(graph: Graph) -> set[Node]:
+    """Returns a mixture's key, value and output projections, if they are small beside its experts.
+
+    They then cause about half of the loss at 4 bits, since every token reads them.
+    """
+    experts = sum(node.weight.size for node in graph if node.traits.routed)
+    nodes = key_value_output_projections(graph) if experts else set()
+    return nodes if sum(node.weight.size for node in nodes) <= _SMALL_BESIDE_EXPERTS * experts else set()
 
 
 @dataclass(frozen=True)
@@ -57,12 +69,13 @@ class Formats:
                 )
         formats: dict[Weight, Format] = {}
         routing = routers(graph)
+        precise = _worth_8_bits(graph) if self.bits < 8 and capabilities.groups.get(8) else set()
         for weight, nodes in users.items():
             if isinstance(weight, QuantizedWeight):
                 check_grid(weight.grid, nodes[0], weight, capabilities)
                 continue
-            in_layers = nodes[0].layer is not None
-            bits, group_size = (self.bits, self.group_size) if in_layers else (max(self.bits, 8), None)
+            usual = nodes[0].layer is not None and nodes[0] not in precise
+            bits, group_size = (self.bits, self.group_size) if usual else (max(self.bits, 8), None)
             if nodes[0] in routing:
                 bits, group_size = max(self.bits, min(capabilities.float_bits, default=8)), None
             if is_sign_matrix(weight):  # small, and exact in any format

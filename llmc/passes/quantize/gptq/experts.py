@@ -16,6 +16,7 @@ from llmc.compiler.weights.saved import SavedQuantized
 from llmc.passes.quantize.gptq.fitting import accumulate, checked_factor, checked_tile
 from llmc.passes.quantize.gptq.hessian import Hessian
 from llmc.passes.quantize.gptq.solver import quantize_rows
+from llmc.passes.quantize.gptq.token_weights import outlier_factors
 
 _STATISTICS_AT_ONCE = 2**25  # elements. Each group of experts costs one pass over the stored activations
 
@@ -54,7 +55,8 @@ def _measure(node: Node, experts: range, exact: Stream, rounded: Stream) -> dict
     for wanted, given, choices, *shares in zip(*streams, strict=True):
         error = wanted - given
         if shares:  # an expert's error reaches the output scaled by its routing weight
-            given, error = given * shares[0][..., None], error * shares[0][..., None]
+            weights = shares[0][..., None] * outlier_factors(wanted * shares[0][..., None])
+            given, error = given * weights, error * weights
         for expert, (hessian, drift) in found.items():
             rows, _ = routed_rows(given, choices, expert)
             if len(rows):

@@ -9,44 +9,33 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.calibration import Stream
-from llmc.compiler.interpreter import first_tokens
-from llmc.compiler.ir import Node, nodes_needed
+from llmc.compiler.ir import Node
 from llmc.compiler.linalg import for_repeated_products, for_rough_products, linear
 from llmc.compiler.weights import Grid, QuantizedTile
 from llmc.compiler.weights.saved import SavedQuantized
 from llmc.errors import UnsupportedError
+from llmc.passes.fuse.norms import scalar
 from llmc.passes.quantize.gptq.hessian import Factor, Hessian, blocks
 from llmc.passes.quantize.gptq.row_feedback import COVARIANCE_ROWS, read_covariance, round_rows_in_turn
-from llmc.passes.quantize.gptq.solver import FITTED_SHARE, corrected_rows, quantize_rows
+from llmc.passes.quantize.gptq.solver import corrected_rows, quantize_rows
+from llmc.passes.quantize.gptq.token_weights import has_sinks, outlier_factors, with_sinks_weighted
 
 ROWS_AT_ONCE = 2**23  # elements
-_SINK_WEIGHT = 36.0  # how many tokens the first of a sequence counts for, in the matrices that give keys and values
 
 
-def _feeds_cache(nodes: Sequence[Node], stream: Stream) -> bool:
-    """Returns whether attention's keys or values are computed from one of these nodes."""
-    attention = [item for item in stream.graph.find("attention") if item.layer == nodes[0].layer]
-    return not set(nodes).isdisjoint(nodes_needed([x for item in attention for x in item.inputs[1:]], stream.values))
+def _residual_of(node: Node, stream: Stream) -> tuple[Node, float] | None:
+    """Returns the residual that the node's output is added to, and the constant that it is first multiplied by.
 
-
-def _with_sinks_weighted(given: Tensor, error: Tensor, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Scales up each sequence's first token. Most models park their attention on it, so its error reaches every token.
-
-    Its state is much the same in any text, so its correction cannot overfit, and is applied whole.
+    Returns None unless that addition is the output's only use.
     """
-    firsts, given = first_tokens(lengths), given.clone()
-    given[firsts] *= _SINK_WEIGHT**0.5
-    error[firsts] *= _SINK_WEIGHT**0.5 / FITTED_SHARE
-    return given, error
-
-
-def _residual_of(node: Node, stream: Stream) -> Node | None:
-    """Returns the residual that the node's output is added to, or None unless that addition is its only use."""
-    users = stream.graph.users[node]
+    users, factor = stream.graph.users[node], 1.0
+    if len(users) == 1 and users[0].op == "mul" and (constants := [x for x in map(scalar, users[0].inputs) if x]):
+        node, factor = users[0], constants[0]
+        users = stream.graph.users[node]
     if len(users) != 1 or users[0].op != "add" or len(node.shape) != 1:
         return None
     others = [item for item in users[0].inputs if item is not node]
-    return others[0] if others and others[0] in stream.values and others[0].shape == node.shape else None
+    return (others[0], factor) if others and others[0] in stream.values and others[0].shape == node.shape else None
 
 
 def fit_group(
@@ -68,9 +57,9 @@ def fit_group(
     if residual is None:
         # Correlate the input with its own quantization error. That one matrix serves every node of the group.
         drift = torch.zeros(width, width, device=device)
-        has_sinks = _feeds_cache(nodes, exact)
+        sinks = has_sinks(nodes, exact)
         for wanted, given, lengths in zip(exact.read(source), rounded.read(source), exact.lengths, strict=True):
-            x, error = _with_sinks_weighted(given, wanted - given, lengths) if has_sinks else (given, wanted - given)
+            x, error = with_sinks_weighted(given, wanted - given, lengths) if sinks else (given, wanted - given)
             channels = x.reshape(-1, width).T.contiguous()
             hessian.add(channels)
             accumulate(drift, channels, error.reshape(-1, width))
@@ -79,10 +68,11 @@ def fit_group(
         matrix = nodes[0].weight.read().to(device)
         drift = torch.zeros(width, len(matrix), device=device)
         rough = for_repeated_products(matrix)
-        values = [stream.read(node) for node in (source, residual) for stream in (exact, rounded)]
+        values = [stream.read(node) for node in (source, residual[0]) for stream in (exact, rounded)]
         for wanted, given, wanted_sum, given_sum in zip(*values, strict=True):
-            miss = linear(wanted - given, rough).add_(wanted_sum - given_sum)
-            channels = given.T.contiguous()
+            earlier = (wanted_sum - given_sum).mul_(outlier_factors(wanted_sum) / residual[1])
+            miss = linear(wanted - given, rough).add_(earlier).mul_(shrink := outlier_factors(wanted))
+            channels = (given * shrink).T.contiguous()
             hessian.add(channels)
             accumulate(drift, channels, miss)
         del rough
