@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from llmc.bundle.adapters import AdapterEntry
 from llmc.bundle.functions import Call, Function
 from llmc.bundle.ports import Interface
 from llmc.bundle.state import State
@@ -73,6 +74,7 @@ class TargetEntry:
     socs: list[str] = field(default_factory=list)  # the chips that it was exported for
     functions: dict[str, Function] = field(default_factory=dict)  # what the graphs' `calls` name
     compiled: dict[str, str] = field(default_factory=dict)  # chip -> vendor binary of `flexible`
+    adapters: dict[str, str] = field(default_factory=dict)  # name -> the file of its factors
 
     @property
     def compiled_for(self) -> list[str]:
@@ -134,6 +136,12 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     migrated_from: int = 0  # the format version on disk, if the manifest was migrated from an older one
     position_switch: int = 0  # LongRoPE: a sequence longer than this reads its position tables from this row on
+    adapters: list[AdapterEntry] = field(default_factory=list)
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        """Returns the names of the adapters that are chosen at run time."""
+        return tuple(adapter.name for adapter in self.adapters if not adapter.merged)
 
     @property
     def static_shapes(self) -> list[Shape]:

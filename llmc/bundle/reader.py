@@ -46,6 +46,7 @@ def graph_paths(target: TargetEntry) -> Iterator[str]:
     for function in target.functions.values():
         yield from function.paths
     yield from target.compiled.values()
+    yield from target.adapters.values()
 
 
 def _check_version(path: Path, data: Any) -> None:
@@ -106,6 +107,8 @@ def _check_contents(manifest: Manifest) -> None:
             _check_path(path)
         _check_interface(target.interface, f"target {name}")
         _check_calls(target, f"target {name}")
+        if target.adapters.keys() != set(manifest.adapter_names):
+            raise ValueError(f"target {name} does not have one file for each of the bundle's adapters")
         stages = target.stages
         if not (stages[0].role == "embedding" and stages[-1].gives_logits if stages else target.flexible):
             raise ValueError(f"target {name} lacks its embedding or its head")

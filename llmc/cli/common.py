@@ -67,6 +67,7 @@ generation_options = _group(
     click.option(
         "--draft/--no-draft", default=None, help="Prompt-lookup speculative decoding.  [default: when greedy]"
     ),
+    click.option("--adapter", metavar="NAME", help="One of the bundle's LoRA adapters.  [default: the base model]"),
 )
 
 

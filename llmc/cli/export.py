@@ -107,6 +107,10 @@ def _join_shapes(args: list[str]) -> list[str]:
 @click.option("--refine", is_flag=True, default=None, help="Spend about four times as long on gptq, for a lower KL.")
 @click.option("--requantize", is_flag=True, default=None, help="Round an already quantized checkpoint again.")
 @click.option(
+    "--adapter", "adapters", multiple=True, metavar="NAME=DIR", help="A PEFT LoRA to choose at run time. Repeatable."
+)
+@click.option("--merge-adapter", multiple=True, metavar="DIR", help="A PEFT LoRA to fold in before quantization.")
+@click.option(
     "--max-size", metavar="SIZE", help="Limit for one target on one chip (92MB). Spare room buys finer weights."
 )
 @click.option("--max-kl", metavar="NATS", help="Exit with 3 if the KL divergence from the source model is higher.")

@@ -62,7 +62,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         yield f"\n{target.name}: {format_size(target.size)} ({target.computes})"
         for stage in target.stages:
             layers = f"layers {stage.layers[0]}-{stage.layers[-1]}" if stage.layers else ""
-            yield f"  {stage.name:<12}{layers:<16}{format_size(stage.weight_bytes):>10}"
+            yield f"  {f'{stage.name:<12}{layers}':<28}{format_size(stage.weight_bytes):>10}"
         for name, size in target.other_bytes.items():
             yield f"  {name:<28}{format_size(size):>10}"
         yield f"  {format_run_memory(target.run_memory, target.state_bytes)}"
@@ -101,6 +101,8 @@ def _verification_lines(verification: dict[str, Any] | None) -> Iterator[str]:
         if found["ran"]:
             loss = f"KL {found['kl']:.4f}, top-1 {found['top1']:.0%} over {found['tokens']} tokens"
             yield f"  verified     {name}: {loss}, against {verification['reference']}"
+            for adapter, figures in found.get("adapters", {}).items():
+                yield f"               with the adapter {adapter}: KL {figures['kl']:.4f}, top-1 {figures['top1']:.0%}"
         else:
             yield f"  not verified {name}"
         if found["note"]:

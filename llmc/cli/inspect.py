@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from llmc.bundle.adapters import AdapterEntry
 from llmc.bundle.manifest import StageEntry
 from llmc.bundle.towers import describe_dropped, dropped_towers
 from llmc.cli.common import json_option, print_json, write_text
@@ -68,6 +69,7 @@ def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
         "Report": ", ".join(sorted(file.name for file in bundle.path.glob("report.*"))) or "none",
     }
     yield from (f"{label:<12}{value}" for label, value in rows.items())
+    yield from (f"{'Adapter':<12}{_describe_adapter(adapter)}" for adapter in manifest.adapters)
     for name, target in manifest.targets.items():
         yield ""
         yield f"Target {name} ({format_size(_target_size(bundle, name)) if name in present else 'not in this copy'})"
@@ -78,8 +80,17 @@ def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
             yield f"  Compiled for {', '.join(chips)}"
         width = max((len(stage.name) for stage in target.stages), default=0)
         yield from (f"  {stage.name:<{width}}  {_describe_stage(stage)}" for stage in target.stages)
+        for adapter, file in target.adapters.items():
+            yield f"  Adapter {adapter}: {file} ({format_size(manifest.files[file].size)})"
         if target.flexible:
             yield f"  Whole model with a dynamic token count: {target.flexible}"
+
+
+def _describe_adapter(adapter: AdapterEntry) -> str:
+    kind = "merged into the weights" if adapter.merged else "chosen at run time"
+    ranks = " to ".join(map(str, dict.fromkeys(adapter.ranks[:1] + adapter.ranks[-1:])))
+    modules = ", ".join(adapter.modules)
+    return f"{adapter.name}, {kind}: rank {ranks} on {adapter.matrices} matrices ({modules})"
 
 
 def _describe_precision(bundle: Bundle) -> str:

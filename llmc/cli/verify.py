@@ -14,6 +14,15 @@ from llmc.units import format_size
 @click.command("verify")
 @click.argument("bundle")
 @click.option("--model", metavar="MODEL", help="The source's folder or hub id.  [default: the one it was made from]")
+@click.option(
+    "--adapter",
+    "adapters",
+    multiple=True,
+    metavar="NAME[=DIR]",
+    callback=lambda context, parameter, given: given or None,
+    help="An adapter to measure besides the base model, and its source's folder. Repeatable.  [default: all]",
+)
+@click.option("--merge-adapter", metavar="DIR", help="The merged adapter's folder.  [default: the exported one]")
 @click.option("--text", metavar="FILE", help="The text to measure on.  [default: a shipped sample of 1,024 tokens]")
 @click.option(
     "--windows", type=click.IntRange(1), metavar="N", help="Windows from the start of the text.  [default: 8]"
@@ -45,6 +54,7 @@ def command(
         from llmc.cli.self_test import run_self_test
 
         placement = {key: options.pop(key) for key in ("target", "device", "offload", "threads")}
+        refuse_beside_self_test(adapter=options.pop("adapters"))
         refuse_beside_self_test(max_kl=max_kl, files_only=files_only, **options)
         run_self_test(bundle, as_json, placement)
         return
@@ -89,4 +99,7 @@ def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(
             ("" if number else "Error after", f"{chunk['name']:<9}layers {layers:<7}{chunk['error']:8.2%}{mark}")
         )
+    for name, found in result["adapters"].items():
+        perplexity = f"perplexity {found['perplexity']:.2f} (source: {found['reference_perplexity']:.2f})"
+        rows.append(("Adapter", f"{name}: KL {found['kl']:.4g}, top-1 {found['top1']:.1%}, {perplexity}"))
     return rows

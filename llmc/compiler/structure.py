@@ -182,7 +182,11 @@ def slice_head(head: Graph, start: int, stop: int) -> Graph:
     def part(weight: Weight) -> Weight:
         return slice_rows(weight, start, stop) if weight.rows == vocabulary else weight
 
-    return head.rewrite(lambda node: node.with_weights(**{role: part(item) for role, item in node.weights.items()}))
+    def sliced(node: Node) -> Node:
+        weights = {role: part(item) for role, item in node.weights.items()}
+        return node.replace(weights=weights, updates=tuple(update.sliced(start, stop) for update in node.updates))
+
+    return head.rewrite(sliced)
 
 
 def even_ranges(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:

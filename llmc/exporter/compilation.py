@@ -9,6 +9,7 @@ from llmc.compiler.ir import Program
 from llmc.compiler.ir_dump import IrDump
 from llmc.compiler.pipeline import Context, Pass, run_passes
 from llmc.compiler.weights import QuantizedWeight
+from llmc.exporter.adapters import check_adapters_survive
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.planning.run_memory import run_memory
 from llmc.exporter.targets import check_further_inputs, check_layer_kinds, check_support
@@ -96,6 +97,7 @@ def compile_program(
         custom.warn_of_idle(context.planning)  # before calibration, which may take hours
     check_layer_kinds(program, targets)
     quantized = run_passes(program, passes[split:], context, dump)
+    check_adapters_survive(traced, quantized)
     staged = [
         (target, run_target_passes(quantized, target, custom, context, dump.for_target(target.name)))
         for target in targets

@@ -34,7 +34,7 @@ from llmc.inputs.options import ExportOptions
 from llmc.runtime.bundle import Bundle
 from llmc.units import format_memory
 from llmc.verification.export_check import Subject, verify_export
-from llmc.verification.sources import changing_passes, remember_source
+from llmc.verification.sources import changing_passes, remember_adapter, remember_source
 
 log = logging.getLogger("llmc")
 
@@ -76,7 +76,10 @@ class Export:
             prepared.custom.naming_faults(),
         ):
             self._fill(folder, prepared)
-            remember_source(Bundle.open(folder).manifest.model, prepared.model.checkpoint.folder, self.cache)
+            manifest = Bundle.open(folder).manifest
+            remember_source(manifest.model, prepared.model.checkpoint.folder, self.cache)
+            for entry, adapter in zip(manifest.adapters, prepared.model.adapters, strict=True):
+                remember_adapter(entry, adapter.folder.path, self.cache)
         if plan.max_memory and self.monitor.peak > plan.max_memory:
             log.warning("The export took %s, more than planned and allowed.", format_memory(self.monitor.peak))
         return Bundle.open(plan.output)
@@ -110,9 +113,12 @@ class Export:
         if checkpoint.download_bytes:
             with self.monitor.task("Downloading"):
                 checkpoint.fetch_weights()
-                prepared = replace(prepared, model=trace_model(checkpoint, self.options, self._file_digest))
+                model = trace_model(checkpoint, self.options, prepared.adapter_folders, self._file_digest)
+                prepared = replace(prepared, model=model)
         for path in checkpoint.weight_files:
             self._start_hashing(path)
+        for adapter in prepared.model.adapters:
+            adapter.check_copies()
         return prepared
 
     def _fill(self, folder: Path, prepared: Preparation) -> None:
@@ -143,7 +149,8 @@ class Export:
     def _verify(self, folder: Path, prepared: Preparation, compiled: Compilation) -> dict[str, Any]:
         bundle = Bundle.open(folder)
         source, changed_by = prepared.model.source, changing_passes(bundle.manifest)
-        subject = Subject(bundle, source, compiled.traced, compiled.float_program, compiled.lowered, changed_by)
+        programs = compiled.traced, compiled.float_program, compiled.lowered
+        subject = Subject(bundle, source, *programs, changed_by, prepared.model.adapters.named)
         result = verify_export(subject, prepared.context, prepared.plan.memory.verification_room, self.options.max_kl)
         write_manifest(folder, record.with_probes(folder, bundle.manifest))
         return result

@@ -58,6 +58,7 @@ def make_manifest(
         versions=_versions(prepared.targets),
         files=files,
         position_switch=position_switch(compiled.lowered[0].program),
+        adapters=prepared.model.adapters.entries(file_digest),
     )
 
 
@@ -105,6 +106,8 @@ def _resolved_recipe(
         "rotate": bool(rotation.get("residual") or rotation.get("online")),
         "refine": options.refine,
         "requantize": options.requantize,
+        "adapters": {name: path.resolve().name for name, path in options.adapters.items()},
+        "merge_adapter": options.merge_adapter and options.merge_adapter.resolve().name,
         "max_size": options.max_size,
         "chunks": options.chunks,
         "shapes": [str(shape) for shape in options.shapes],

@@ -15,7 +15,15 @@ from llmc.errors import InputError
 from llmc.inputs import values
 from llmc.inputs.precision import Precision
 from llmc.inputs.recipe import load_recipe
-from llmc.inputs.specs import GroupSize, Override, PassSpec, parse_overrides, parse_passes
+from llmc.inputs.specs import (
+    GroupSize,
+    Override,
+    PassSpec,
+    parse_adapters,
+    parse_merged_adapter,
+    parse_overrides,
+    parse_passes,
+)
 from llmc.inputs.target_option_checks import BadValueError, refuse_unknown, resolve_declared
 from llmc.inputs.target_options import Catalog, Method
 from llmc.shapes import Shape
@@ -49,6 +57,8 @@ class ExportOptions(BaseModel):
     rotate: bool | None = None
     refine: bool = False
     requantize: bool = False
+    adapters: dict[str, Path] = {}
+    merge_adapter: Path | None = None
     max_size: int | None = None
     max_kl: float | None = None
     chunks: int | Literal["auto"] = "auto"
@@ -156,6 +166,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "rotate": values.boolean,
     "refine": values.boolean,
     "requantize": values.boolean,
+    "adapters": parse_adapters,
+    "merge_adapter": parse_merged_adapter,
     "max_size": values.size,
     "max_kl": values.non_negative,
     "chunks": values.chunks,

@@ -16,7 +16,7 @@ from llmc.inputs.yamlfile import YamlFile
 from llmc.shipped_files import shipped_folder
 
 # Keys that users bring from other tools, and that are too unlike llmc's for a spelling suggestion.
-_MEANT = {"dataset": "calibration"}
+_MEANT = {"dataset": "calibration", "lora": "adapters"}
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,13 @@ def _hint(name: str, keys: list[str]) -> str:
 def _anchored(key: str, value: Any, folder: Path, declared: Option | None) -> Any:
     if key == "passes":
         return [_anchored_pass(item, folder) for item in values.as_list(value)]
+    if key == "adapters":
+        return [_anchored_adapters(item, folder) for item in values.as_list(value)]
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         return value
     if declared and declared.type is values.code_reference:
         return _anchored_code(value, folder)
-    if key in ("output", "preformatter", "dump_ir") or (declared and declared.type is Path):
+    if key in ("output", "preformatter", "dump_ir", "merge_adapter") or (declared and declared.type is Path):
         return _beside(value, folder)
     if key == "model":
         is_path = value.startswith(".") or _exists(_beside(value, folder))
@@ -109,6 +111,14 @@ def _anchored(key: str, value: Any, folder: Path, declared: Option | None) -> An
     else:
         is_path = False
     return str(_beside(value, folder)) if is_path else value
+
+
+def _anchored_adapters(item: Any, folder: Path) -> Any:
+    if isinstance(item, str) and "=" in item:
+        item = dict([item.split("=", 1)])
+    if not isinstance(item, dict):
+        return item
+    return {name: _anchored("merge_adapter", path, folder, None) for name, path in item.items()}
 
 
 def _anchored_pass(item: Any, folder: Path) -> Any:

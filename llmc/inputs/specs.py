@@ -1,10 +1,11 @@
-"""The two options with a structure of their own: `overrides` and `passes`."""
+"""The options with a structure of their own: `overrides`, `adapters` and `passes`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from llmc.errors import InputError
@@ -75,6 +76,34 @@ def _weight_bits(value: object) -> int:
         return Precision.parse(values.text(value)).weight_bits
     except InputError:
         raise InputError(f"{values.shown(value)} is not a weight precision. Write int4, int8, fp16 or fp32.") from None
+
+
+def parse_adapters(value: object) -> dict[str, Path]:
+    """Return the folders by name, from a mapping of names to folders, `name=folder` text, or a list of either."""
+    adapters: dict[str, Path] = {}
+    for item in values.as_list(value):
+        if isinstance(item, str) and "=" in item:
+            item = dict([item.split("=", 1)])
+        if not isinstance(item, Mapping):
+            raise InputError(f"{values.shown(item)} gives no name and folder. Write NAME=DIR, such as legal=./lora.")
+        for key, folder in item.items():
+            name = str(key).strip()
+            if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):  # it becomes a file's name
+                raise InputError(
+                    f"{values.shown(name)} cannot name an adapter. Use up to 64 letters, digits, dots, dashes and "
+                    "underscores, and start with a letter or a digit."
+                )
+            if name.lower() in map(str.lower, adapters):
+                raise InputError(f"The name {name!r} is repeated. Give each adapter its own, in more than letter case.")
+            adapters[name] = values.path(folder)
+    return adapters
+
+
+def parse_merged_adapter(value: object) -> Path:
+    folders = values.as_list(value)
+    if len(folders) != 1:
+        raise InputError(f"One adapter can be merged, and {len(folders)} are given. Use --adapter for the others.")
+    return values.path(folders[0])
 
 
 def parse_passes(value: object) -> tuple[Any, ...]:

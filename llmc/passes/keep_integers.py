@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from llmc.compiler.trace.parameters import joined_stacks
 from llmc.compiler.weights import (
     ExpertwiseWeight,
     Grid,
+    MappedWeight,
     QuantizedWeight,
     StackedWeight,
     TransposedWeight,
     Weight,
     concat_rows,
+    made_from,
     slice_rows,
 )
 from llmc.compiler.weights.imported import ColumnOrder, KeptWeight, PackedWeight
@@ -45,7 +48,7 @@ class KeepIntegers(Pass):
             if not has_integers(weight):
                 continue
             parts = _own_integers(weight, capabilities)
-            leaves = [leaf for part in parts or () for leaf in _within(part) if isinstance(leaf, KeptWeight)]
+            leaves = [leaf for part in parts or () for leaf in made_from(part) if isinstance(leaf, KeptWeight)]
             if reason := _objection(nodes, parts, leaves, capabilities):
                 raise UnsupportedError(f"The integers of {nodes[0].where} cannot be kept: {reason}. {REQUANTIZE}")
             assert parts is not None
@@ -60,6 +63,7 @@ class KeepIntegers(Pass):
             changed = {role: kept[weight] for role, weight in node.matrices.items() if weight in kept}
             if changed and (order := orders.get(node.weight)):
                 node = node.replace(inputs=(node.beside("permute", node.inputs[0], weights={"weight": order}),))
+                node = node.with_factors(down=partial(MappedWeight, _sorted_columns, whole=[order]))
             return node.with_weights(**changed) if changed else None
 
         return program.rewrite(rule)
@@ -67,7 +71,7 @@ class KeepIntegers(Pass):
 
 def has_integers(weight: Weight) -> bool:
     """Returns whether the weight is made from a checkpoint's integers, and is not yet quantized."""
-    sources = (item.tensor for item in _within(weight) if isinstance(item, PackedWeight))
+    sources = (item.tensor for item in made_from(weight) if isinstance(item, PackedWeight))
     return not isinstance(weight, QuantizedWeight) and any(isinstance(tensor, IntegerTensor) for tensor in sources)
 
 
@@ -75,13 +79,8 @@ def graph_has_integers(graph: Graph) -> bool:
     return any(map(has_integers, matrix_users(graph)))
 
 
-def _within(value: Any) -> Iterator[Weight]:
-    """Yields a weight and every weight that it is made from."""
-    if isinstance(value, Weight):
-        yield value
-        value = list(vars(value).values())
-    for item in value if isinstance(value, list | tuple) else ():
-        yield from _within(item)
+def _sorted_columns(rows: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    return rows[:, order.long()]
 
 
 def _own_integers(weight: Weight, capabilities: Capabilities) -> list[Weight] | None:

@@ -1,7 +1,7 @@
 """Merges linears that share an input, such as the q, k and v projections, into one matrix product."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -48,4 +48,6 @@ def _stacked(group: list[Node], x: Node) -> Node:
         biases = [node.weights.get("bias") or ArrayWeight(torch.zeros(node.weight.rows)) for node in group]
         weights["bias"] = concat_rows(biases)
     module = "+".join([group[0].module, *(node.module.rpartition(".")[2] for node in group[1:])])
-    return Node("linear", (x,), weights=weights, module=module, layer=group[0].layer)
+    placed = zip(group, accumulate((node.weight.rows for node in group), initial=0), strict=False)
+    updates = tuple(replace(update, start=row + update.start) for node, row in placed for update in node.updates)
+    return Node("linear", (x,), weights=weights, module=module, layer=group[0].layer, updates=updates)

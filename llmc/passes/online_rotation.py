@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,8 +55,10 @@ def rotate_online(graph: Graph, readers: Mapping[Node, list[Node]]) -> Graph:
             blocks, module = node.inputs[0].reshaped((source.size // _BLOCK, _BLOCK)), f"{node.module}_hadamard"
             product = Node("linear", (blocks,), weights={"weight": signs}, module=module, layer=node.layer)
             mixed[source] = product.reshaped(source.shape)
-        weight = MappedWeight(_rotated_columns, node.weight, whole=[sizes[source]] if source in sizes else [])
-        return node.with_weights(weight=weight).replace(inputs=(mixed[source],))
+        rotated = partial(MappedWeight, _rotated_columns, whole=[sizes[source]] if source in sizes else [])
+        return (
+            node.with_weights(weight=rotated(node.weight)).with_factors(down=rotated).replace(inputs=(mixed[source],))
+        )
 
     return graph.rebuild(rule)
 

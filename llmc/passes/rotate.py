@@ -92,7 +92,12 @@ def _gain_between_rotations(gain: Tensor) -> Tensor:
 
 def _with_rotated_outputs(node: Node, function: Callable[[Tensor], Tensor]) -> Node:
     kind = partial(ExpertwiseWeight, experts=node.experts) if node.traits.routed else ComputedWeight
-    return _with_changed(node, node.traits.rotation.writers, partial(kind, function))
+    change = partial(kind, function)
+    return _with_changed(node, node.traits.rotation.writers, change).with_factors(up=change)
+
+
+def _with_rotated_inputs(node: Node, change: Callable[[Weight], Weight]) -> Node:
+    return _with_changed(node, node.traits.rotation.readers, change).with_factors(down=change)
 
 
 def _with_changed(node: Node, roles: tuple[str, ...], change: Callable[[Weight], Weight]) -> Node:
@@ -136,7 +141,7 @@ def _rotate_value_heads(graph: Graph) -> tuple[Graph, int]:
         if original in writers:
             node = _with_rotated_outputs(node, partial(_writing, size=writers[original]))
         if original in readers:
-            node = node.with_weights(weight=MappedWeight(partial(_reading, size=readers[original]), node.weight))
+            node = _with_rotated_inputs(node, partial(MappedWeight, partial(_reading, size=readers[original])))
         return node
 
     return graph.rebuild(rotate), len(writers)
@@ -202,8 +207,8 @@ def _rotate_residual(graph: Graph, stream: set[Node]) -> Graph:
         source, rotation = _scaled_operand(original) or next(iter(original.inputs), None), original.traits.rotation
         if rotation.readers and source in gains:
             if original is head:
-                return _after_gain(node.with_weights(weight=rotated_table(node.weight)), gains[source])
-            node = _with_changed(node, rotation.readers, partial(MappedWeight, _reading, whole=gains[source]))
+                return _after_gain(_with_rotated_inputs(node, rotated_table), gains[source])
+            node = _with_rotated_inputs(node, partial(MappedWeight, _reading, whole=gains[source]))
         elif original.op == "rms_norm" and source in stream:
             gains[original] = tuple(node.weights.values())
             return node.with_weights(weight=None)

@@ -9,7 +9,8 @@ import numpy as np
 from llmc.bundle.manifest import GraphFile
 from llmc.bundle.ports import Interface
 from llmc.errors import Error
-from llmc.runtime.arrays import aligned_zeros
+from llmc.runtime.adapters import Tensors, adapter_feed
+from llmc.runtime.arrays import Port, aligned_zeros
 from llmc.runtime.engines.base import LoadedGraph
 from llmc.runtime.state.buffers import AppendBuffer, Buffer
 
@@ -31,14 +32,23 @@ class BoundGraph:
         self._feed: dict[str, np.ndarray] = {}
         self._states: list[tuple[Buffer, np.ndarray]] = []
         self._by_step: list[tuple[str, np.ndarray, Buffer | None]] = []
+        self._adapter_ports: dict[str, Port] = {}
+        self._adapter: Tensors | None = None
         for name, port in loaded.inputs.items():
             role, buffer = declared[name].role, buffers.get(declared[name].state)
             if buffer and role == "state_in":
                 self._feed[name] = buffer.array(port)
                 self._states.append((buffer, self._feed[name]))
+            elif role == "adapter":
+                self._adapter_ports[name] = port
             else:
                 self._feed[name] = aligned_zeros(port)
                 self._by_step.append((role, self._feed[name], buffer))
+
+    def bind_adapter(self, tensors: Tensors) -> None:
+        if tensors is not self._adapter:
+            self._feed |= adapter_feed(self._adapter_ports, tensors)
+            self._adapter = tensors
 
     def prepare_states(self, start: int, end: int) -> None:
         for buffer, array in self._states:

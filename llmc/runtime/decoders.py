@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from llmc.errors import Error, UnsupportedError
+from llmc.runtime.adapters import BASE_MODEL, Tensors
 from llmc.runtime.bound_graph import engine_failure
 from llmc.runtime.engines.base import Engine, FlexibleModel
 from llmc.runtime.stages import StageRunner, Values
@@ -38,18 +39,22 @@ class Decoder(ABC):
         self.likely_prompt: list[int] = []
         self._cached: list[int] = []  # truncated before a step and extended after it, so it is valid after an interrupt
         self._position_offset = 0  # the LongRoPE offset that the cached tokens were computed with
+        self._adapter: str | None = None  # and the adapter
         self._checkpoints = Checkpoints()
         declared = [*engine.target.static_states, *engine.target.interface.states]
         self.recurs = any(state.kind == "recurrent" for state in declared)
         self._last_prompt: tuple[list[int], np.ndarray] | None = None
         self._lock = threading.RLock()
 
-    def prefill(self, prompt: list[int], next_prompt: Sequence[int] = ()) -> tuple[np.ndarray, int]:
+    def prefill(
+        self, prompt: list[int], next_prompt: Sequence[int] = (), adapter: str | None = None
+    ) -> tuple[np.ndarray, int]:
         """Returns the logits of a prompt's last token, and how many of its tokens came from the cache.
 
         `next_prompt` is a guess at the following one. A checkpoint is kept where the two diverge.
         """
         with self._lock:
+            self._switch_to(adapter)
             common, last = self._usable_prefix(prompt), self._last_prompt
             # Reuse the logits: recomputing only the last token rounds differently, and could change the reply.
             if last and last[0] == prompt and common == len(prompt):
@@ -67,9 +72,10 @@ class Decoder(ABC):
             self._last_prompt = (list(prompt), logits)
             return logits, start
 
-    def logits(self, ids: list[int], keep: int) -> np.ndarray:
+    def logits(self, ids: list[int], keep: int, adapter: str | None = None) -> np.ndarray:
         """Returns the float32 logits of the last `keep` tokens of `ids`."""
         with self._lock:
+            self._switch_to(adapter)
             known = len(ids) - keep
             start = self._go_back(min(self._usable_prefix(ids), known))
             # A recurrent state cannot take back a rejected draft, so it is copied before one.
@@ -101,6 +107,7 @@ class Decoder(ABC):
         with self._lock:
             self._cut(0)
             self._release()
+            self.engine.use_adapter(None)
 
     def save(self, path: Path, origin: Origin) -> None:
         with self._lock:
@@ -115,7 +122,7 @@ class Decoder(ABC):
                 yield from ((end, name, state.snapshot(end)) for name, state in states.items())
                 yield from ((place, *item) for place, kept in earlier.items() for item in kept.items())
 
-            write_session(path, Header(origin, list(self._cached), list(earlier)), snapshots())
+            write_session(path, Header(origin, list(self._cached), list(earlier), self._adapter), snapshots())
 
     def restore(self, path: Path, origin: Origin) -> None:
         """Replaces the cache with a saved one. If the saved states turn out to be damaged, the cache is left empty."""
@@ -123,8 +130,11 @@ class Decoder(ABC):
             tokens = saved.header.tokens
             if len(tokens) > self.engine.manifest.context:
                 raise ValueError("it has more tokens than the cache holds")
+            if saved.header.adapter not in (None, *self.engine.manifest.adapter_names):
+                raise ValueError("it names an adapter that the bundle lacks")
             states = self._saveable_states(len(tokens)) if tokens else {}
             self._cut(0)
+            self._adapter = saved.header.adapter
             checkpoints = Checkpoints()
             for position in [*sorted(saved.header.checkpoints), len(tokens)]:
                 for name, state in states.items():
@@ -158,6 +168,13 @@ class Decoder(ABC):
     @abstractmethod
     def _feed(self, ids: list[int], start: int, first_kept: int) -> Iterator[np.ndarray]:
         """Feeds `ids[start:]`, and yields the logits from position `first_kept` on, in new arrays."""
+
+    def _switch_to(self, adapter: str | None) -> None:
+        """Loads the adapter, and empties the cache if it was computed with another."""
+        self.engine.use_adapter(adapter)
+        if adapter != self._adapter:
+            self._cut(0)
+            self._adapter, self._last_prompt = adapter, None
 
     def _usable_prefix(self, ids: list[int]) -> int:
         """Returns the length of the reusable prefix. Crossing LongRoPE's switch invalidates the whole KV cache."""
@@ -255,6 +272,7 @@ class FlexibleDecoder(Decoder):
         self._appends_only = all(state.kind == "append" for state in engine.target.interface.states)
         self._load_seconds = 0.0
         self._model: FlexibleModel | None = None
+        self._bound_adapter: Tensors | None = BASE_MODEL
         self._loaded()
 
     @property
@@ -277,7 +295,7 @@ class FlexibleDecoder(Decoder):
         return self._states()
 
     def _release(self) -> None:
-        self._model = None
+        self._model, self._bound_adapter = None, BASE_MODEL
 
     def _loaded(self) -> FlexibleModel:
         if self._model is None:
@@ -299,6 +317,7 @@ class FlexibleDecoder(Decoder):
             step = ids[first : first + self._step]
             keep = min(len(step), first + len(step) - first_kept)
             try:
+                self._bind_adapter(model)
                 logits = model.run(np.array(step, np.int64), first, max(keep, 1))
             except Error:
                 self.close()
@@ -309,6 +328,12 @@ class FlexibleDecoder(Decoder):
             self._cached += step
             if keep > 0:
                 yield np.array(logits, np.float32)
+
+    def _bind_adapter(self, model: FlexibleModel) -> None:
+        if self._bound_adapter is not self.engine.adapter:
+            self._bound_adapter = None  # an interrupt may leave only some ports bound
+            model.bind_adapter(self.engine.adapter)
+            self._bound_adapter = self.engine.adapter
 
 
 def _common_length(known: list[int], ids: list[int]) -> int:

@@ -47,6 +47,7 @@ class Request:
     sampler: Sampler
     draft: bool
     next_prompt: Sequence[int] = ()  # a guess at a chat's next turn, whose template may rewrite this one's end
+    adapter: str | None = None
 
 
 class Generation(Iterator[Piece]):
@@ -105,10 +106,10 @@ def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats)
         began, known = time.perf_counter() - decoder.load_seconds, len(ids)
         prefill, draft = known == len(request.prompt), []
         if prefill:
-            logits, stats.reused_tokens = decoder.prefill(ids, request.next_prompt)
+            logits, stats.reused_tokens = decoder.prefill(ids, request.next_prompt, request.adapter)
         else:
             draft = drafter.propose(ids, min(decoder.longest_draft(known), end - known - 1)) if drafter else []
-            logits = decoder.logits(ids + draft, len(draft) + 1)
+            logits = decoder.logits(ids + draft, len(draft) + 1, request.adapter)
         _extend(ids, logits, draft, request)
         if drafter and draft:
             accepted = len(ids) - known - 1

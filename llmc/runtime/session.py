@@ -15,6 +15,7 @@ import numpy as np
 
 from llmc.bundle.folder import BundleFolder, read_json_object
 from llmc.errors import InputError
+from llmc.runtime.adapters import check_adapter
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
 from llmc.runtime.engines import find_engine, open_engine
 from llmc.runtime.generation import Generation, Request
@@ -69,6 +70,7 @@ class Session:
         self.decoder = decoder
         self.context = bundle.manifest.context
         self.vocab_size = bundle.manifest.model.vocab_size
+        self.adapters: Sequence[str] = bundle.manifest.adapter_names
         self._prompts = PromptEncoder(bundle.path, self.vocab_size)
         self.tokenizer = self._prompts.tokenizer
         self._defaults = active_fields(read_json_object(bundle.path / GENERATION_CONFIG_NAME))
@@ -85,10 +87,10 @@ class Session:
         """Returns whether the session runs the static graphs, rather than the flexible one."""
         return isinstance(self.decoder, StaticDecoder)
 
-    def logits(self, token_ids: TokenIds) -> np.ndarray:
+    def logits(self, token_ids: TokenIds, adapter: str | None = None) -> np.ndarray:
         """Returns the float32 logits [len(token_ids), vocab], computed from an empty KV cache."""
         ids = self._prompts.check_ids(token_ids, self.decoder.shapes)
-        return self.decoder.logits(ids, len(ids))
+        return self.decoder.logits(ids, len(ids), adapter)
 
     def generate(
         self,
@@ -105,6 +107,7 @@ class Session:
         stop_ids: Iterable[int] | None = None,
         draft: bool | None = None,
         tools: Tools | None = None,
+        adapter: str | None = None,
     ) -> Generation:
         """Streams the reply to raw text, token ids or chat messages. A setting left out takes the model's default.
 
@@ -112,7 +115,9 @@ class Session:
         stop_ids  replaces the model's stop tokens; an empty list ignores them
         draft     uses prompt-lookup speculative decoding; on by default when decoding is greedy
         tools     JSON schemas of functions, for the chat template
+        adapter   one of `adapters`; None is the base model
         """
+        check_adapter(adapter, self.adapters)
         ids = self.encode(prompt, tools=tools, must_fit=True)
         if max_new_tokens is None:
             max_new_tokens = self._default_length(len(ids))
@@ -138,6 +143,7 @@ class Session:
             sampler=Sampler(sampling, seed, bias_processors(self._defaults, ids), bans),
             draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
             next_prompt=self._prompts.next_turn(prompt, tools) if self.decoder.recurs and is_chat(prompt) else (),
+            adapter=adapter,
         )
         # A chat reply is decoded as a new text. Any other reply is decoded as a continuation of the prompt.
         writer = PieceWriter(self.tokenizer, self._check_stop_strings(stop), after=[] if is_chat(prompt) else ids)
@@ -147,9 +153,9 @@ class Session:
         """Returns the token ids that `generate` would feed. With `must_fit`, it raises if they exceed the KV cache."""
         return self._prompts.encode(prompt, tools, self.decoder.shapes if must_fit else None)
 
-    def prefill(self, prompt: Prompt) -> None:
+    def prefill(self, prompt: Prompt, adapter: str | None = None) -> None:
         """Runs a prompt into the KV cache, so that later prompts that start with it can skip that part."""
-        self.decoder.prefill(self.encode(prompt, must_fit=True))
+        self.decoder.prefill(self.encode(prompt, must_fit=True), adapter=adapter)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached tokens and their state to a file, for `restore`."""

@@ -123,6 +123,7 @@ class StageRunner:
     def _graph(self, shape: Shape) -> BoundGraph:
         graph = self._graphs.pop(shape, None) or self._load(self._files[shape])
         self._graphs[shape] = graph
+        graph.bind_adapter(self.engine.adapter)
         return graph
 
     def _load(self, file: GraphFile) -> BoundGraph:

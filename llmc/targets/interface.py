@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llmc.bundle.adapters import factor_ports
 from llmc.bundle.ports import Interface, PortEntry, Role
 from llmc.bundle.state import State
-from llmc.compiler.ir import Node, Program, Stage, StateSpec
+from llmc.compiler.adapters import updates_of
+from llmc.compiler.ir import Graph, Node, Program, Stage, StateSpec
 from llmc.shapes import Shape, flexible_step
 
 # Room in an 8-bit KV cache for values that calibration did not see.
@@ -66,7 +68,7 @@ def whole_interface(program: Program, layout: StateLayout, shapes: Sequence[Shap
     states = _states(program, layout, shapes, flexible_step(shapes))
     inputs = [PortEntry("ids", "ids"), PortEntry("positions", "positions"), PortEntry("first_kept", "first_kept")]
     inputs += _window_ports("slot", states) if _needs_slots(program, states) else []
-    inputs += _state_inputs(states)
+    inputs += [*_adapter_ports(program), *_state_inputs(states)]
     return Interface(inputs, [PortEntry("logits", "logits"), *_state_outputs(program.find(), states, layout)], states)
 
 
@@ -124,6 +126,7 @@ def _stage_interface(stage: Stage, layout: StateLayout, declared: Sequence[State
         inputs += _window_ports("distances", [state for state in states if state.slot in biased])
     output = PortEntry("logits", "logits") if stage.role == "head" else PortEntry(layout.hidden_output, "hidden")
     inputs += [PortEntry(value_port(name), "value") for name in graph.further_inputs]
+    inputs += _adapter_ports(graph)
     outputs = [output, *(PortEntry(value_port(name), "value") for name in graph.further_outputs)]
     return Interface([*inputs, *_state_inputs(states)], [*outputs, *_state_outputs(keepers, states, layout)], states)
 
@@ -132,6 +135,10 @@ def _window_ports(role: Role, states: Sequence[State]) -> list[PortEntry]:
     """Returns one port of this role for each distinct sliding window."""
     first = {state.window: state.name for state in reversed(states) if state.kind != "recurrent"}
     return [PortEntry(f"{role}_{window}" if window else role, role, first[window]) for window in sorted(first)]
+
+
+def _adapter_ports(program: Program | Graph) -> list[PortEntry]:
+    return [PortEntry(name, "adapter") for update in updates_of(program) for name in factor_ports(update.name)]
 
 
 def _state_inputs(states: Sequence[State]) -> list[PortEntry]:

@@ -97,6 +97,8 @@ def run_whole(
     try:
         model = engine.load_flexible()
         action = f"run {engine.target.flexible}"
+        if engine.adapter_name is not None:
+            model.bind_adapter(engine.adapter)
         for number, ids in enumerate(sequences):
             if engine.manifest.position_switch:
                 model.position_offset = engine.manifest.position_offset(len(ids))

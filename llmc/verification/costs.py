@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from llmc.compiler.adapters import updates_of
 from llmc.compiler.ir import Graph, Node, Program, Stage
 from llmc.compiler.structure import chain
 from llmc.shapes import Shape
@@ -28,7 +29,13 @@ def verification_memory(float_program: Program, lowered: Sequence[Lowered], room
     for item in lowered:
         if checking_of(item).runs:
             needs += [_static_memory(item), whole_memory(item) if runs_whole(item, room) else 0]
-    return max(needs)
+    return max(needs) + adapter_memory(float_program)
+
+
+def adapter_memory(program: Program) -> int:
+    """Returns what switching adapters takes: the old one's factors, the new one's, and a padded copy."""
+    largest = sum(update.largest_rank * (update.inputs + update.outputs) for update in updates_of(program))
+    return 3 * _FLOAT * largest
 
 
 def runs_whole(item: Lowered, room: int) -> bool:

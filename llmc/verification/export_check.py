@@ -7,13 +7,14 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from llmc.compiler.adapters import Adapter, with_adapter
 from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Program
 from llmc.compiler.pipeline import Context
@@ -24,6 +25,7 @@ from llmc.errors import QualityError
 from llmc.runtime.bundle import Bundle
 from llmc.runtime.engines import open_engine
 from llmc.runtime.self_test.probe import PROBE_NAME
+from llmc.targets.base import Build, Target
 from llmc.units import format_memory
 from llmc.verification.comparison import Logits, logit_error, rms
 from llmc.verification.costs import runs_whole, whole_memory
@@ -54,6 +56,24 @@ class Subject:
     float_program: Program  # after every pass that comes before quantization
     lowered: Sequence[Lowered]
     changed_by: Sequence[str] = ()  # the passes that change the model on purpose
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # those that are chosen at run time
+
+    def with_adapter(self, name: str) -> Subject:
+        """Returns the source model and the programs as they compute with one of the adapters."""
+        return replace(
+            self,
+            source=self.adapters[name].merged_into(self.source),
+            traced=with_adapter(self.traced, name),
+            float_program=with_adapter(self.float_program, name),
+            lowered=[_Adapted(item.target, with_adapter(item.program, name), item.build) for item in self.lowered],
+        )
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    target: Target
+    program: Program
+    build: Build
 
 
 def verify_export(subject: Subject, context: Context, room: int, max_kl: float | None = None) -> dict[str, Any]:
@@ -101,28 +121,51 @@ def _key(subject: Subject, ids: list[int], whole: dict[str, bool]) -> str:
 
 
 def _measure(subject: Subject, ids: Tensor, whole: dict[str, bool], context: Context) -> dict[str, Any]:
-    release_memory()
-    with context.progress.task("Verifying the trace", 3 if subject.changed_by else 2) as advance:
-        model = Reference(subject.source)
-        states = model.run(ids[None], advance=lambda layers: advance(layers / model.layer_count))
-        reference = Logits(states.final, model.vocabulary, model.logits)
-        checked = subject.traced if subject.changed_by else subject.float_program
-        error = _distance(reference, checked, ids, advance)
-        if error > TRACE_TOLERANCE:
-            raise _wrong_program(subject, error, _distance(reference, subject.traced, ids))
-        if subject.changed_by:
-            reference = interpret(subject.float_program, ids, advance)
-    release_memory()
+    reference, error = _check_trace(subject, ids, context)
+    targets = {
+        item.target.name: _check_target(subject.bundle, item, ids, reference, whole[item.target.name], context)
+        for item in subject.lowered
+    }
+    for adapter in subject.adapters:
+        adapted = subject.with_adapter(adapter)
+        reference, adapted_error = _check_trace(adapted, ids, context, adapter)
+        error = max(error, adapted_error)
+        for item, base in zip(adapted.lowered, subject.lowered, strict=True):
+            if (found := targets[name := item.target.name])["ran"]:
+                with context.progress.task(f"Verifying {name} with {adapter}", 1) as advance:
+                    engine = open_engine(subject.bundle, name)
+                    engine.use_adapter(adapter)
+                    check = LoweringCheck(item, engine, ids, reference, checking_of(base))
+                    found.setdefault("adapters", {})[adapter] = check.run(whole[name], advance)
+                    del check, engine
+                    release_memory()
     return {
         "tokens": len(ids),
         "trace": {"error": error, "tolerance": TRACE_TOLERANCE},
         "changed_by": list(subject.changed_by),
         "reference": "the float program" if subject.changed_by else "transformers",
-        "targets": {
-            item.target.name: _check_target(subject.bundle, item, ids, reference, whole[item.target.name], context)
-            for item in subject.lowered
-        },
+        "targets": targets,
     }
+
+
+def _check_trace(subject: Subject, ids: Tensor, context: Context, adapter: str = "") -> tuple[Logits, float]:
+    """Returns the logits to measure the loss against, and the float program's error. Raises if that is too large."""
+    release_memory()
+    title = f"Verifying the adapter {adapter}" if adapter else "Verifying the trace"
+    with context.progress.task(title, 3 if subject.changed_by else 2) as advance:
+        model = Reference(subject.source)
+        states = model.run(ids[None], advance=lambda layers: advance(layers / model.layer_count))
+        reference = Logits(states.final, model.vocabulary, model.logits)
+        checked = subject.traced if subject.changed_by else subject.float_program
+        error = _distance(reference, checked, ids, advance)
+        if error > TRACE_TOLERANCE and adapter:
+            raise _wrong_adapter(adapter, error)
+        if error > TRACE_TOLERANCE:
+            raise _wrong_program(subject, error, _distance(reference, subject.traced, ids))
+        if subject.changed_by:
+            reference = interpret(subject.float_program, ids, advance)
+    release_memory()
+    return reference, error
 
 
 def _distance(expected: Logits, program: Program, ids: Tensor, advance: Advance = lambda _: None) -> float:
@@ -149,6 +192,14 @@ def _wrong_program(subject: Subject, error: float, traced_error: float) -> Quali
         f"Wrong pass: the model as traced matches transformers, but after the passes its logits are {error:.2%} away, "
         f"{limit}. If a pass of yours means to change the model, give it `changes_model = True`. "
         "Otherwise --dump-ir shows what each pass did."
+    )
+
+
+def _wrong_adapter(adapter: str, error: float) -> QualityError:
+    return QualityError(
+        f"Wrong adapter: the base model matches transformers, but with the adapter {adapter} the logits are "
+        f"{error:.2%} away, over the limit of {TRACE_TOLERANCE:.1%}. If a pass of yours rescales or reorders a matrix, "
+        "have it do the same to the adapters, with `node.with_factors`. Otherwise use --merge-adapter."
     )
 
 

@@ -12,7 +12,7 @@ from llmc.compiler.interpreter import Batch, run_graph
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.progress import Advance
 from llmc.compiler.structure import slice_head, split_sections
-from llmc.compiler.weights import QuantizedWeight, Weight
+from llmc.compiler.weights import AdaptedWeight, QuantizedWeight, Weight, origin
 from llmc.verification.comparison import Logits
 from llmc.verification.late_positions import Skip, run_with_skip
 from llmc.verification.near_ties import Routing
@@ -26,7 +26,8 @@ class _Int8Batch(Batch):
         self._block = block
 
     def project(self, x: Tensor, weight: Weight) -> Tensor:
-        if isinstance(weight, QuantizedWeight):
+        whole = origin(weight)[0]
+        if isinstance(whole.base if isinstance(whole, AdaptedWeight) else weight, QuantizedWeight):
             x = torch.cat([_rounded(part) for part in x.split(self._block, -1)], -1)
         return super().project(x, weight)
 

@@ -43,6 +43,7 @@ class SkippingEngine(Engine):
     def __init__(self, engine: Engine, skip: Skip) -> None:
         super().__init__(engine.folder, engine.manifest, engine.target, engine.threads)
         self._engine, self._skip = engine, skip
+        self.adapter_name, self.adapter = engine.adapter_name, engine.adapter
         self.shift = 0
 
     def devices(self) -> dict[str, str]:

@@ -74,9 +74,12 @@ def probe_recorder(item: Lowered, manifest: Manifest, ids: Tensor) -> ProbeRecor
 class LoweringCheck:
     """Runs the probe once, raises if the lowering is wrong, and measures the loss against `reference`."""
 
-    def __init__(self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits) -> None:
+    def __init__(
+        self, item: Lowered, engine: Engine, ids: Tensor, reference: Logits, checking: Checking | None = None
+    ) -> None:
+        """`checking` is the base model's, where `item` has an adapter merged into float weights."""
         self._item, self._engine, self._reference = item, engine, reference
-        self._checking = checking_of(item)
+        self._checking = checking or checking_of(item)
         self._tolerance = stage_tolerance(item)
         self.recorder = probe_recorder(item, engine.manifest, ids)
         self._windows = probe_windows(item.target)
@@ -242,11 +245,16 @@ class LoweringCheck:
                 else "gives values that are not finite"
             )
             raise QualityError(
-                f"Wrong lowering: the {self._item.target.name} target's {part} {problem} ({phase}). "
+                f"Wrong lowering: the {self._item.target.name} target's {part}{_with_adapter(self._engine)} "
+                f"{problem} ({phase}). "
                 "The fault is in the target or its engine, not in quantization. More --chunks narrow it down, and "
                 "another precision or target may avoid it. --no-verify keeps the bundle for study."
             )
         return {"error": error, "tolerance": tolerance}
+
+
+def _with_adapter(engine: Engine) -> str:
+    return "" if engine.adapter_name is None else f", with the adapter {engine.adapter_name},"
 
 
 def _writes_at_positions(engine: Engine) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a bundle was made from."""
+"""Finds the checkpoint and the adapters that a bundle was made from."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from llmc.bundle.adapters import AdapterEntry
 from llmc.bundle.manifest import Manifest, SourceModel
+from llmc.compiler.adapters import AdapterFolder, open_adapter
 from llmc.compiler.checkpoint import Checkpoint, open_checkpoint
 from llmc.compiler.work_cache import SOURCE_FOLDERS, WorkCache, digest
 from llmc.errors import InputError
@@ -16,10 +18,12 @@ _KIND, _FILE = SOURCE_FOLDERS, "folder"
 
 def remember_source(model: SourceModel, folder: Path, cache: WorkCache) -> None:
     """Records a local checkpoint's path in the work cache, because a bundle contains no absolute paths."""
-    if not model.revision and _remembered(model, cache) != folder.absolute():
-        cache.discard(_KIND, digest(model.files))
-        with cache.put(_KIND, digest(model.files), f"where {model.name} is") as entry:
-            (entry / _FILE).write_bytes(os.fsencode(folder.absolute()))
+    if not model.revision:
+        _remember(model, folder, cache)
+
+
+def remember_adapter(adapter: AdapterEntry, folder: Path, cache: WorkCache) -> None:
+    _remember(adapter, folder, cache)
 
 
 def find_source(model: SourceModel, given: str | Path | None, cache: WorkCache, trust_remote_code: bool) -> Checkpoint:
@@ -43,14 +47,36 @@ def find_source(model: SourceModel, given: str | Path | None, cache: WorkCache, 
     return checkpoint
 
 
+def find_adapter(adapter: AdapterEntry, given: Path | None, cache: WorkCache) -> AdapterFolder:
+    """Opens `given`, or else the folder that was exported, and raises unless its files are the same as then."""
+    flag = "--merge-adapter DIR" if adapter.merged else f"--adapter {adapter.name}=DIR"
+    place = given or _remembered(adapter, cache)
+    if place is None:
+        raise InputError(f"llmc does not know where the source of the adapter {adapter.name} is. Name it with {flag}.")
+    folder = open_adapter(place, cache.inputs)
+    if {path.name: cache.input_digest(path) for path in folder.files} != adapter.files:
+        raise InputError(
+            f"{place} is not the adapter {adapter.name} that this bundle was made from: its files have other hashes. "
+            f"Name that adapter as it was then with {flag}, or export again."
+        )
+    return folder
+
+
 def changing_passes(manifest: Manifest) -> list[str]:
     """Returns the names of the passes that changed the model on purpose."""
     passes = manifest.recipe.get("passes") or []
     return [str(item.get("pass")) for item in passes if isinstance(item, dict) and item.get("changes_model")]
 
 
-def _remembered(model: SourceModel, cache: WorkCache) -> Path | None:
-    entry = cache.get(_KIND, digest(model.files))
+def _remember(source: SourceModel | AdapterEntry, folder: Path, cache: WorkCache) -> None:
+    if _remembered(source, cache) != folder.absolute():
+        cache.discard(_KIND, digest(source.files))
+        with cache.put(_KIND, digest(source.files), f"where {source.name} is") as entry:
+            (entry / _FILE).write_bytes(os.fsencode(folder.absolute()))
+
+
+def _remembered(source: SourceModel | AdapterEntry, cache: WorkCache) -> Path | None:
+    entry = cache.get(_KIND, digest(source.files))
     folder = entry and Path(os.fsdecode((entry / _FILE).read_bytes()))
     return folder if folder and folder.is_dir() else None
 

@@ -66,7 +66,7 @@ def no_weights_error(where: str, names: Collection[str]) -> InputError:
         )
     if "adapter_config.json" in names:
         return UnsupportedError(
-            f"{where} is a PEFT adapter, not a whole model. Name its base model, and merge the adapter with a pass."
+            f"{where} is a PEFT adapter, not a whole model. Name its base model, and add --adapter or --merge-adapter."
         )
     suffixes = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx")
     others = sorted(name for name in names if name.endswith(suffixes))

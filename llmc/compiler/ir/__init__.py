@@ -8,6 +8,7 @@ from llmc.compiler.ir.ops.sources import MAIN
 from llmc.compiler.ir.printer import format_graph, format_program
 from llmc.compiler.ir.program import Program, Stage
 from llmc.compiler.ir.signature import Step
+from llmc.compiler.ir.updates import Update
 from llmc.compiler.ir.verifier import verify_program
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Stage",
     "StateSpec",
     "Step",
+    "Update",
     "define",
     "format_graph",
     "format_program",

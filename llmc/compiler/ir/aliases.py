@@ -39,7 +39,7 @@ def _computation(node: Node, operands: list[Pieces]) -> Hashable:
     # Other weights are compared as objects, because computing their keys would read files.
     weights = {role: item.key if isinstance(item, ArrayWeight) else item for role, item in node.weights.items()}
     shapes = tuple(item.shape for item in node.inputs)
-    return node.op, repr(node.attrs), tuple(operands), shapes, frozenset(weights.items())
+    return node.op, repr(node.attrs), tuple(operands), shapes, frozenset(weights.items()), node.updates
 
 
 def _sliced(pieces: Pieces, start: int, stop: int) -> Pieces:

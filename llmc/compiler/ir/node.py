@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from llmc.compiler.ir.signature import REQUIRED, Dims, DType, Signature, expect
+from llmc.compiler.ir.updates import Change, Update, check_updates
 from llmc.compiler.weights import Weight
 from llmc.compiler.work_cache import digest
 from llmc.errors import Error
@@ -47,6 +48,7 @@ class Node:
     module: str = ""  # path in the source model
     layer: int | None = None
     range: ActivationRange | None = None
+    updates: tuple[Update, ...] = ()  # a linear's only: what adapters add to it at run time
     shape: tuple[int, ...] = field(init=False)
     dtype: DType = field(init=False)
 
@@ -59,6 +61,9 @@ class Node:
                 raise ValueError("its inputs must be nodes")
             shapes, dtypes = [item.shape for item in self.inputs], [item.dtype for item in self.inputs]
             attrs, shape, dtype = self.traits.check(Signature(shapes, self.attrs, self.weights, dtypes))
+            if self.updates:
+                expect(self.op == "linear", "only a linear may have adapters' updates")
+                check_updates(self.updates, self.weight)
         except ValueError as error:
             raise GraphError(f"invalid {self.op} node at {self.where}: {error}") from None
         object.__setattr__(self, "attrs", attrs)
@@ -129,6 +134,14 @@ class Node:
         """Returns a copy with these weights set, or removed where None."""
         merged = {**self.weights, **weights}
         return self.replace(weights={role: weight for role, weight in merged.items() if weight is not None})
+
+    def with_factors(self, down: Change | None = None, up: Change | None = None) -> Node:
+        """Returns a copy with its adapters' factors changed.
+
+        A pass that changes the basis of a linear's input gives `down` the change that it makes to the matrix's columns.
+        One that changes the basis of the output gives `up` the change that it makes to the rows.
+        """
+        return self.replace(updates=tuple(item.changed(down, up) for item in self.updates)) if self.updates else self
 
     def with_attrs(self, **attrs: Any) -> Node:
         return self.replace(attrs={**self.attrs, **attrs})

@@ -13,6 +13,7 @@ def format_node(node: Node, names: dict[Node, str]) -> str:
         implied = name in ("shape", "dtype") or (name, value) == ("name", MAIN)
         if not implied and (value or name in ("axis", "start", "slot")) and value is not None:
             arguments.append(f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}")
+    arguments += [f"update[{update.start}:{update.stop}]={'|'.join(update.factors)}" for update in node.updates]
     dtype = "int" if node.dtype == "int" and node.shape else ""
     line = f"{names[node]} = {node.op}({', '.join(arguments)}) : {dtype}{list(node.shape)}"
     if node.range:

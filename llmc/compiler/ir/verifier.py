@@ -34,6 +34,14 @@ def verify_program(program: Program) -> None:
             "`switch` that `position_switch(program)` returns, and rows for both sides of it"
         )
     _check_slots(program)
+    _check_update_names(program)
+
+
+def _check_update_names(program: Program) -> None:
+    named: dict[str, object] = {}
+    for update in (update for node in program.find() for update in node.updates):
+        if named.setdefault(update.name, update.factors) != update.factors:
+            raise GraphError(f"two updates are named {update.name}, and their adapters' factors differ")
 
 
 def _check_slots(program: Program) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class SourceNetwork:
         self._file_digest = file_digest
         self._weights: dict[str, Weight] = {}
         self._decoder: Decoder | None = None
+        self._changes: list[tuple[str, Callable[[Weight], Weight]]] = []
         with quiet_transformers():
             self.config, self.auto_class = self._load_config()
 
@@ -85,7 +86,15 @@ class SourceNetwork:
         if not self._weights:
             with quiet_transformers(), self.as_unsupported("load"):
                 self._resolve(model)
+            for name, change in self._changes:
+                self._weights[name] = change(self._weights[name])
         return self._weights
+
+    def with_changes(self, changes: Mapping[str, Callable[[Weight], Weight]]) -> SourceNetwork:
+        """Returns the same network, with a function applied to each of the named parameters."""
+        twin = copy.copy(self)
+        twin._weights, twin._changes = {}, [*self._changes, *changes.items()]
+        return twin
 
     def decoded_by(self, decoder: Decoder) -> SourceNetwork:
         """Returns the same network, with another function that decodes a quantized checkpoint's matrices."""
@@ -131,7 +140,7 @@ class SourceNetwork:
                 source = name if own else shared
                 if source not in self._weights:
                     shape, tensor = tuple(state[name].shape), stored.get(source)
-                    if isinstance(tensor, PackedTensor) and _holds_transpose(model, source):
+                    if isinstance(tensor, PackedTensor) and holds_transpose(model, source):
                         self._weights[source] = TransposedWeight(self._weight(source, shape[::-1], tensor))
                     else:
                         self._weights[source] = self._weight(source, shape, tensor)
@@ -202,7 +211,7 @@ def _drop_initial_values(model: nn.Module) -> None:
                 module._parameters[name] = twins.setdefault(parameter, twin)
 
 
-def _holds_transpose(model: nn.Module, parameter: str) -> bool:
+def holds_transpose(model: nn.Module, parameter: str) -> bool:
     """Returns whether it belongs to GPT-2's Conv1D, which quantizers replace with a linear layer."""
     from transformers.pytorch_utils import Conv1D
 

@@ -1,6 +1,7 @@
 """Lazy weights. Each has a shape without any I/O, and is read in tiles of rows."""
 
-from llmc.compiler.weights.base import ArrayWeight, StoredWeight, Weight
+from llmc.compiler.weights.base import ArrayWeight, StoredWeight, Weight, made_from
+from llmc.compiler.weights.low_rank import AdaptedWeight, Factors
 from llmc.compiler.weights.quantized import (
     Grid,
     QuantizedArray,
@@ -21,9 +22,11 @@ from llmc.compiler.weights.views import (
 )
 
 __all__ = [
+    "AdaptedWeight",
     "ArrayWeight",
     "ComputedWeight",
     "ExpertwiseWeight",
+    "Factors",
     "Grid",
     "HalfWeight",
     "MappedWeight",
@@ -36,6 +39,7 @@ __all__ = [
     "TransposedWeight",
     "Weight",
     "concat_rows",
+    "made_from",
     "origin",
     "pack_nibbles",
     "pick_expert_rows",

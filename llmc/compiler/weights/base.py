@@ -86,6 +86,15 @@ class Weight(ABC):
         return f"{self.storage}[{','.join(map(str, self.shape))}]"
 
 
+def made_from(value: Any) -> Iterator[Weight]:
+    """Yields a weight and every weight that it is made from."""
+    if isinstance(value, Weight):
+        yield value
+        value = list(vars(value).values())
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from made_from(item)
+
+
 class ArrayWeight(Weight):
     """Values held in memory."""
 

@@ -56,9 +56,9 @@ def plan_seconds(
     def seconds(work: _Work) -> float:
         return sharing * (work.products * machine.product_slowness() + work.other * slowness)
 
-    phases = {}
+    phases, models = {}, 1 + len(options.adapters)  # ranges are measured, and targets checked, with each adapter
     if tokens:
-        measuring = (_measuring(graph, item, tokens) for item in compiled.lowered)
+        measuring = (_measuring(graph, item, tokens) * models for item in compiled.lowered)
         phases["calibration"] = seconds(sum(measuring, _quantizing(graph, options, tokens, mixes_precision)))
     stored = sum(2 * weight.size for weight in graph.weights) + sum(item.size for item in compiled.lowered)
     at_once = min(workers, machine.usable_cores())
@@ -67,7 +67,7 @@ def plan_seconds(
         longest = max(probe_windows(item.target)[-1].end for item in compiled.lowered)
         checks = [item for item in compiled.lowered if checking_of(item).runs]
         engines = slowness * sum(item.target.checking_seconds(item.program) for item in checks)
-        phases["verification"] = engines + seconds(sum(map(_checking, checks), _forward(graph, longest) * 2))
+        phases["verification"] = models * (engines + seconds(sum(map(_checking, checks), _forward(graph, longest) * 2)))
     return {name: round(value, 1) for name, value in phases.items()}
 
 

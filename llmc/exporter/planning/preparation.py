@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from llmc.compiler.adapters import attach_adapters
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.calibration.costs import activation_bytes
 from llmc.compiler.capabilities import common
@@ -18,6 +19,7 @@ from llmc.compiler.trace import SourceNetwork, Trace, trace
 from llmc.compiler.work_cache import WorkCache
 from llmc.errors import InputError
 from llmc.exporter import calibration_set
+from llmc.exporter.adapters import AdapterFolders, Adapters, open_adapters
 from llmc.exporter.compilation import Compilation, compile_program, custom_passes
 from llmc.exporter.custom_passes import CustomPasses
 from llmc.exporter.destination import sweep_drafts
@@ -44,6 +46,7 @@ log = logging.getLogger("llmc")
 class Model:
     source: SourceNetwork
     trace: Trace
+    adapters: Adapters
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -58,12 +61,16 @@ class Preparation:
     targets: list[Target]
     custom: CustomPasses
     context: Context
+    adapter_folders: AdapterFolders
 
 
-def trace_model(checkpoint: Checkpoint, options: ExportOptions, file_digest: Callable[[Path], str]) -> Model:
-    source = SourceNetwork(checkpoint, file_digest, options.trust_remote_code)
+def trace_model(
+    checkpoint: Checkpoint, options: ExportOptions, folders: AdapterFolders, file_digest: Callable[[Path], str]
+) -> Model:
+    source, adapters = folders.fit(SourceNetwork(checkpoint, file_digest, options.trust_remote_code), file_digest)
     positions = max(shape.cache for shape in options.shapes)
-    return Model(source, trace(source, positions, options.calibration_window or calibration_set.DEFAULT_WINDOW))
+    traced = trace(source, positions, options.calibration_window or calibration_set.DEFAULT_WINDOW)
+    return Model(source, replace(traced, program=attach_adapters(traced.program, adapters.named)), adapters)
 
 
 def prepare(
@@ -75,6 +82,7 @@ def prepare(
     cache.inputs.add(*_named_inputs(options))
     targets = open_targets(options)
     cache.inputs.add(*(path for target in targets for path in target.input_files()))
+    folders = open_adapters(options, targets, cache.inputs)
     custom = custom_passes(options, targets)
     cache.inputs.include(custom.inputs)
     calibration_set.check_calibration_options(options)
@@ -94,8 +102,11 @@ def prepare(
         _check_output(output, options, cache)
 
     with monitor.task("Tracing"):
-        model = trace_model(checkpoint, options, file_digest)
+        model = trace_model(checkpoint, options, folders, file_digest)
         write_text_files(checkpoint.folder, checkpoint.config, text_folder, options.trust_remote_code)
+    for adapter in model.adapters:
+        adapter.check_base_name(checkpoint)
+    model.adapters.warn_of_templates(text_folder)
     options = quantized_source.settled_options(options, checkpoint, model.trace.program.graph)
     for target in targets:
         target.read_text_files(text_folder)
@@ -173,7 +184,7 @@ def prepare(
     if not options.dry_run:
         check_nothing_is_lost(output, _new_files(compiled, text_folder, output), cache.inputs.paths)
     warn_of_idle_options(options, compiled, findings, bool(might_calibrate))
-    return Preparation(plan, options, model, targets, custom, context)
+    return Preparation(plan, options, model, targets, custom, context, folders)
 
 
 def _check_output(output: Path, options: ExportOptions, cache: WorkCache) -> None:

@@ -34,6 +34,7 @@ def check_options(options: ExportOptions, checkpoint: Checkpoint) -> None:
             "Use the config that these weights were saved with."
         )
     changing = "--rotate" if options.rotate else options.target_method and f"--method {options.method}"
+    changing = "--merge-adapter" if options.merge_adapter else changing
     if changing and keeps_integers(options, checkpoint):
         raise InputError(f"{changing} would change the integers of {checkpoint.name}. {REQUANTIZE}")
 

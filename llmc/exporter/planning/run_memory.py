@@ -11,6 +11,7 @@ from llmc.shapes import MAX_DRAFT_STEP, Shape, flexible_step
 from llmc.targets.base import Target
 from llmc.targets.tables import large_tables, mapped_bytes
 from llmc.units import MIB
+from llmc.verification.costs import adapter_memory
 from llmc.verification.interpreted import body_and_head
 
 _FLOAT = 4
@@ -33,7 +34,7 @@ def run_memory(target: Target, program: Program, entry: TargetEntry) -> int:
     snapshots = sum(copies[state.kind] * (state.nbytes(_context(target)) or 0) for state in states)
     engine = _flexible_memory(target, program) if entry.flexible else _static_memory(target, program)
     text = (_TOKENIZER_BYTES_PER_TOKEN + 2 * _FLOAT * MAX_DRAFT_STEP) * vocabulary
-    return _PYTHON + text + engine + state_bytes(target, program, entry) + snapshots
+    return _PYTHON + text + engine + state_bytes(target, program, entry) + snapshots + adapter_memory(program)
 
 
 def _context(target: Target) -> int:

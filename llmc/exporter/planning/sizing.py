@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from llmc.bundle.folder import BundleFolder
+from llmc.compiler.adapters import updates_of
 from llmc.compiler.weights import Weight
 from llmc.errors import InputError, QualityError
 from llmc.exporter.compilation import Compilation, Lowered
@@ -19,6 +20,7 @@ log = logging.getLogger("llmc")
 _REPORT_BYTES = 70_000
 _REPORT_BYTES_PER_LAYER = 1_500
 _MANIFEST_BYTES_PER_FILE = 500
+_MANIFEST_BYTES_PER_UPDATE = 600  # its two ports, in a stage and in the whole model
 
 
 def folder_bytes(folder: Path) -> int:
@@ -29,7 +31,8 @@ def common_bytes(compiled: Compilation, text_folder: Path) -> int:
     """Returns the most that a bundle holds besides its targets' folders."""
     files = sum(len(job.makes) for item in compiled.lowered for job in item.build.jobs)
     report = _REPORT_BYTES + _REPORT_BYTES_PER_LAYER * len(compiled.quantized.graph.layers)
-    return folder_bytes(text_folder) + report + _MANIFEST_BYTES_PER_FILE * files
+    updates = sum(len(updates_of(item.program)) for item in compiled.lowered)
+    return folder_bytes(text_folder) + report + _MANIFEST_BYTES_PER_FILE * files + _MANIFEST_BYTES_PER_UPDATE * updates
 
 
 def stored_bytes(lowered: Lowered) -> dict[str, int]:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from llmc.compiler.interpreter import Batch
-from llmc.compiler.ir import Node, Program
+from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.ir.aliases import value_identities
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.weights import ArrayWeight
-from llmc.passes.activations.measuring import Meter, measure
+from llmc.passes.activations.measuring import Meter, measure_with_adapters
 from llmc.passes.activations.positions import horizon
 
 _ANGLES = 24
@@ -45,14 +45,19 @@ class BalanceCache(Pass):
             for node in graph.find("attention")
             for item in node.inputs[1:]
         }
-        meter = _ChannelMeter(set(origins.values()), horizon(self.positions))
-        figures = {} if context.planning else measure(graph, context, self.tokens, meter)
+
+        def meter_for(variant: Graph) -> Meter:
+            twins = dict(zip(graph, variant, strict=True))
+            return _ChannelMeter({twins[node] for node in origins.values()}, horizon(self.positions))
+
+        figures = {} if context.planning else measure_with_adapters(graph, context, self.tokens, meter_for)
 
         def extents(node: Node) -> Tensor:
             bounds = torch.stack([-torch.ones(node.shape), torch.ones(node.shape)])
             if context.planning:
                 return bounds
-            seen = torch.tensor(figures[origins[node]])
+            lows, highs = torch.tensor(figures[origins[node]]).unbind(1)
+            seen = torch.stack([lows.amin(0), highs.amax(0)])
             # This RoPE was not extrapolated, so assume that either channel of a pair can reach the pair's norm.
             return bounds * math.sqrt(2) * seen.abs().max() if _turns_unseen(origins[node]) else seen
 

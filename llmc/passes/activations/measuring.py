@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from llmc.compiler.adapters import adapter_names, graph_with_adapter
 from llmc.compiler.calibration import Calibration
 from llmc.compiler.interpreter import Batch
 from llmc.compiler.ir import Graph, Node
@@ -68,6 +70,15 @@ def measure(graph: Graph, context: Context, tokens: int, meter: Meter) -> dict[N
         with context.cache.put(_KIND, key, meter.title) as folder:
             (folder / _FILE).write_text(json.dumps(figures))
     return dict(zip(graph, figures, strict=True))
+
+
+def measure_with_adapters(
+    graph: Graph, context: Context, tokens: int, meter_for: Callable[[Graph], Meter]
+) -> dict[Node, list[Any]]:
+    """Returns each node's figures for the base model and then with each adapter, since one graph must hold them all."""
+    variants = [graph, *(graph_with_adapter(graph, name) for name in adapter_names(graph))]
+    measured = [measure(variant, context, tokens, meter_for(variant)).values() for variant in variants]
+    return {node: figures for node, *figures in zip(graph, *measured, strict=True)}
 
 
 def _openings(graph: Graph, calibration: Calibration) -> list[list[int]]:

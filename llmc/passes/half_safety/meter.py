@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -31,6 +32,18 @@ class Figures:
     # rounding to float16 moves to other keys.
     score: float = 0.0
     shift: float = 0.0
+
+
+def worst_of(seen: Sequence[Figures]) -> Figures:
+    """Returns the worst case of each figure."""
+    return Figures(
+        peak=max(item.peak for item in seen),
+        typical=min(item.typical for item in seen),
+        squared_peak=max(item.squared_peak for item in seen),
+        least_mean_square=min(item.least_mean_square for item in seen),
+        score=max(item.score for item in seen),
+        shift=max(item.shift for item in seen),
+    )
 
 
 class HalfMeter(Meter):

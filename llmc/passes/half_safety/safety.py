@@ -11,10 +11,10 @@ from llmc.compiler.calibration import Calibration
 from llmc.compiler.ir import Graph, Node, Program
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import table_positions
-from llmc.passes.activations.measuring import measure
+from llmc.passes.activations.measuring import measure_with_adapters
 from llmc.passes.half_safety.key_bias import centre_key_biases
 from llmc.passes.half_safety.limits import LARGEST_SCORE, Float16Error, refusal
-from llmc.passes.half_safety.meter import Figures, HalfMeter
+from llmc.passes.half_safety.meter import Figures, HalfMeter, worst_of
 from llmc.passes.half_safety.rescaling import Rescaling
 from llmc.passes.half_safety.uniform import uniform_rescaling
 
@@ -58,8 +58,8 @@ class HalfSafety(Pass):
             log.warning("With no calibration text, the ranges for float16 are measured on random tokens.")
             made_up = self._random_calibration(graph, context)
             context = replace(context, load_calibration=lambda: made_up)
-        measured = measure(graph, context, self.tokens, HalfMeter(graph))
-        figures = {node: Figures(*items) for node, items in measured.items()}
+        measured = measure_with_adapters(graph, context, self.tokens, HalfMeter)
+        figures = {node: worst_of([Figures(*items) for items in runs]) for node, runs in measured.items()}
         for node in graph:
             _check(node, figures[node])
         rescaling = (uniform_rescaling if self.uniform else Rescaling)(graph, figures)

@@ -11,7 +11,7 @@ from llmc.compiler.ir import Graph, Node, nodes_needed
 from llmc.compiler.structure import section_ends
 from llmc.errors import UnsupportedError
 from llmc.passes.half_safety import limits
-from llmc.passes.half_safety.meter import NORMS, Figures
+from llmc.passes.half_safety.meter import NORMS, Figures, worst_of
 from llmc.passes.half_safety.rescaling import Rescaling, norm_factor
 
 Layer = list[Node]
@@ -77,10 +77,4 @@ def _rescale_alike(norms: Sequence[Node], figures: Mapping[Node, Figures]) -> bo
 
 
 def _pooled(nodes: Sequence[Node], figures: Mapping[Node, Figures]) -> Figures:
-    seen = [figures[node] for node in nodes]
-    return Figures(
-        peak=max(item.peak for item in seen),
-        typical=min(item.typical for item in seen),
-        squared_peak=max(item.squared_peak for item in seen),
-        least_mean_square=min(item.least_mean_square for item in seen),
-    )
+    return worst_of([figures[node] for node in nodes])

@@ -11,6 +11,8 @@ import numpy as np
 
 from llmc.bundle.manifest import GraphFile, Manifest, TargetEntry
 from llmc.bundle.ports import Interface
+from llmc.errors import InputError
+from llmc.runtime.adapters import BASE_MODEL, Tensors, check_adapter, read_safetensors
 from llmc.runtime.arrays import Port, aligned_zeros
 from llmc.runtime.state.base import Resumable
 
@@ -49,11 +51,16 @@ class FlexibleModel(Protocol):
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         """Feeds `ids` from position `start`, forgetting any later tokens. Returns the last `keep` rows of logits."""
 
+    def bind_adapter(self, tensors: Tensors) -> None:
+        """Makes later steps use these factors, in a model that starts with none. Only called if there are adapters."""
+
 
 class Engine(ABC):
     """Loads one target's graphs. Each engine module calls its subclass `ENGINE`."""
 
     checks_drafts = True  # whether a step of its flexible graph can return several tokens' logits, to verify a draft
+    adapter_name: str | None = None
+    adapter: Tensors = BASE_MODEL  # the factors that graphs are given at their next step
 
     def __init__(self, folder: Path, manifest: Manifest, target: TargetEntry, threads: int | None) -> None:
         self.folder = folder
@@ -71,6 +78,26 @@ class Engine(ABC):
     def state_zeros(self, port: Port, device: str) -> np.ndarray:
         """Returns the memory for a static graph's state. Override it where a device reads its own kind faster."""
         return aligned_zeros(port)
+
+    def use_adapter(self, name: str | None) -> None:
+        """Loads one of the bundle's adapters, or with None none, in place of the present one."""
+        if name == self.adapter_name:
+            return
+        check_adapter(name, self.manifest.adapter_names)
+        tensors = BASE_MODEL
+        if name is not None:
+            path = self.folder / self.target.adapters[name]
+            try:
+                tensors = self.read_adapter(path)
+            except Exception as error:  # a vendor's reader raises many kinds
+                raise InputError(
+                    f"Cannot read the adapter {path}: {error}. Copy or export the bundle again."
+                ) from error
+        self.adapter_name, self.adapter = name, tensors
+
+    def read_adapter(self, path: Path) -> Tensors:
+        """Returns an adapter's factors by port. Override it for a target with a file format of its own."""
+        return read_safetensors(path)
 
     def interface_of(self, graph: GraphFile) -> Interface:
         """Returns the declared ports and states of the stage that a graph belongs to."""

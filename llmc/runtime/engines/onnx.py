@@ -13,10 +13,11 @@ import numpy as np
 from llmc.bundle.manifest import GraphFile
 from llmc.bundle.ports import Interface
 from llmc.errors import UnsupportedError
+from llmc.runtime.adapters import Tensors, adapter_feed
 from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
 from llmc.runtime.engines.onnx_gpu import CPU, GPU_PROVIDERS, DeviceModel, gpu_provider, open_on_gpu
-from llmc.runtime.engines.ort_support import bind_input, bind_output, onnxruntime, ports, session_options
+from llmc.runtime.engines.ort_support import adapter_ports, bind_input, bind_output, onnxruntime, ports, session_options
 from llmc.runtime.state.base import Resumable
 from llmc.runtime.state.buffers import AppendBuffer, Buffer, make_buffer
 
@@ -72,7 +73,7 @@ def open_session(path: Path, options: Any, providers: list[str]) -> Any:
 
 class _StaticGraph:
     def __init__(self, session: Any, interface: Interface) -> None:
-        self.inputs: Mapping[str, Port] = ports(session.get_inputs())
+        self.inputs: Mapping[str, Port] = ports(session.get_inputs()) | adapter_ports(session)
         self._session = session
         self._binding = session.io_binding()
         self._bound: dict[str, np.ndarray] = {}
@@ -122,6 +123,14 @@ class BoundStates(dict[str, Buffer]):
             buffer.written(end)
 
 
+def bind_factors(session: Any, binding: Any, tensors: Tensors) -> Tensors:
+    """Binds an adapter to a whole model, and returns the arrays, which the caller must keep alive."""
+    feed = adapter_feed(adapter_ports(session), tensors)
+    for name, array in feed.items():
+        bind_input(binding, name, array)
+    return feed
+
+
 def _cache_shape(port: Port, slots: int) -> tuple[int, ...]:
     """Returns the shape of a KV cache that a format-1 manifest does not record."""
     _, heads, _, size = port.shape
@@ -160,6 +169,9 @@ class _FlexibleModel:
         self._session.run_with_iobinding(self._binding)
         self._states.written(start + count)
         return self._logits[rows - keep :]
+
+    def bind_adapter(self, tensors: Tensors) -> None:
+        self._factors = bind_factors(self._session, self._binding, tensors)
 
     def _bind(self, count: int, rows: int) -> None:
         if len(self._logits) != rows:

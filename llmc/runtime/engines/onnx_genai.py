@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from llmc.bundle.manifest import GraphFile
 from llmc.bundle.ports import Interface
+from llmc.runtime.adapters import Tensors
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph
-from llmc.runtime.engines.onnx import BoundStates, open_session
-from llmc.runtime.engines.ort_support import session_options
+from llmc.runtime.engines.onnx import BoundStates, bind_factors, open_session
+from llmc.runtime.engines.ort_support import onnxruntime, session_options
 from llmc.runtime.state.base import Resumable
 
 
@@ -21,6 +23,10 @@ class OnnxGenAiEngine(Engine):
 
     def load(self, graph: GraphFile, device: str) -> LoadedGraph:
         raise NotImplementedError("an onnx-genai folder has no static graphs")
+
+    def read_adapter(self, path: Path) -> Tensors:
+        stored = onnxruntime.AdapterFormat.read_adapter(str(path))
+        return {name: value.numpy().copy() for name, value in stored.get_parameters().items()}
 
     def load_flexible(self) -> FlexibleModel:
         session = open_session(
@@ -37,6 +43,9 @@ class _Model:
         self._binding = session.io_binding()
         self._states = BoundStates(session, self._binding, interface, context)
         self.states: Mapping[str, Resumable] = self._states
+
+    def bind_adapter(self, tensors: Tensors) -> None:
+        self._factors = bind_factors(self._session, self._binding, tensors)
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         self._states.prepare(start, start + len(ids))

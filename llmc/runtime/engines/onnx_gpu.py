@@ -11,7 +11,8 @@ import numpy as np
 
 from llmc.bundle.ports import Interface
 from llmc.errors import UnsupportedError
-from llmc.runtime.engines.ort_support import bind_output, onnxruntime
+from llmc.runtime.adapters import Tensors, adapter_feed
+from llmc.runtime.engines.ort_support import adapter_ports, bind_output, onnxruntime
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # Provider -> ONNX Runtime's name for its memory, where llmc can keep a KV cache there.
@@ -57,6 +58,7 @@ class DeviceModel:
         self._binding = session.io_binding()
         self._vocabulary = next(item.shape[1] for item in session.get_outputs() if item.name == interface.main_output)
         self.position_offset = 0
+        self._memory = memory
         self._caches = []
         for state in interface.states:
             zeros = np.zeros(state.tensor_shape(context), state.dtype)
@@ -64,6 +66,13 @@ class DeviceModel:
             self._binding.bind_ortvalue_input(interface.name("state_in", state), cache)
             for twin in interface.find("state_out", state):
                 self._binding.bind_ortvalue_output(twin, cache)
+
+    def bind_adapter(self, tensors: Tensors) -> None:
+        feed = adapter_feed(adapter_ports(self._session), tensors)
+        on_device = onnxruntime.OrtValue.ortvalue_from_numpy
+        self._factors = {name: on_device(array, self._memory, 0) for name, array in feed.items()}
+        for name, value in self._factors.items():
+            self._binding.bind_ortvalue_input(name, value)
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         rows = max(keep, 1)

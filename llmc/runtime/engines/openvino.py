@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ import numpy as np
 from llmc.bundle.functions import Function
 from llmc.bundle.manifest import GraphFile
 from llmc.errors import UnsupportedError
+from llmc.runtime.adapters import Tensors
 from llmc.runtime.arrays import aligned_zeros
 from llmc.runtime.engines.base import Engine, FlexibleModel, LoadedGraph, Port
+from llmc.runtime.engines.openvino_adapters import add_adapter_products, by_port
 from llmc.runtime.engines.openvino_functions import FunctionLoader, Request, RequestChain
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.engines.openvino_paged import PagedModel, page_attention
@@ -83,9 +86,14 @@ class OpenVinoEngine(Engine):
     def load_flexible(self) -> FlexibleModel:
         model = self._read(self.target.flexible)
         paged = self.target.settings["pageable"] and page_attention(model)
-        return (PagedModel if paged else StatefulModel)(
-            self._compile(model, "cpu"), self.target.interface, self.manifest.context
-        )
+        interface = self.target.interface
+        if ranks := self.target.settings.get("adapter_ranks"):
+            interface = add_adapter_products(model, interface, ranks)
+        return (PagedModel if paged else StatefulModel)(self._compile(model, "cpu"), interface, self.manifest.context)
+
+    def read_adapter(self, path: Path) -> Tensors:
+        tensors = super().read_adapter(path)
+        return by_port(tensors) if "adapter_ranks" in self.target.settings else tensors
 
     @cached_property
     def _core(self) -> Any:

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from llmc.bundle.ports import Interface
+from llmc.runtime.adapters import Tensors
 from llmc.runtime.arrays import Port, aligned_zeros
+from llmc.runtime.engines.openvino_adapters import AdapterInputs
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.state.base import Resumable, check_snapshot
 from llmc.shapes import MAX_DRAFT_STEP
@@ -69,6 +71,10 @@ class PagedModel:
                 )
         self.states: Mapping[str, Resumable] = blocks
         self._inputs: dict[str, np.ndarray] = {}
+        self._adapter = AdapterInputs(compiled, self._request, interface)
+
+    def bind_adapter(self, tensors: Tensors) -> None:
+        self._adapter.bind(tensors)
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         count, end = len(ids), start + len(ids)

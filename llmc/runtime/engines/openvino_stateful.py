@@ -9,6 +9,8 @@ import numpy as np
 
 from llmc.bundle.ports import Interface
 from llmc.bundle.state import State
+from llmc.runtime.adapters import Tensors
+from llmc.runtime.engines.openvino_adapters import AdapterInputs
 from llmc.runtime.engines.openvino_import import import_without_telemetry
 from llmc.runtime.state.base import Resumable, check_snapshot
 
@@ -39,6 +41,10 @@ class StatefulModel:
         }
         self.states: Mapping[str, Resumable] = {**caches, **self._recurrent}
         self._bind("beam_idx", np.zeros(1, np.int32))
+        self._adapter = AdapterInputs(compiled, self._request, interface)
+
+    def bind_adapter(self, tensors: Tensors) -> None:
+        self._adapter.bind(tensors)
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         count = len(ids)

@@ -36,6 +36,11 @@ def ports(arguments: Iterable[Any], free: int = 0) -> dict[str, Port]:
     return {argument.name: port(argument) for argument in arguments}
 
 
+def adapter_ports(session: Any) -> dict[str, Port]:
+    """Returns the inputs that have a default, which in llmc's graphs are the adapter's factors, with a rank of 0."""
+    return ports(session.get_overridable_initializers())
+
+
 def bind_input(binding: Any, name: str, array: np.ndarray) -> None:
     """Binds an input by address, so the caller must keep the array alive."""
     binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)

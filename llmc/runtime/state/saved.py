@@ -34,6 +34,7 @@ class Header:
     origin: Origin
     tokens: list[int]
     checkpoints: list[int]  # earlier positions at which ring and recurrent states are also stored
+    adapter: str | None = None  # that the states were computed with
 
 
 def write_session(path: Path, header: Header, snapshots: Iterable[tuple[int, str, np.ndarray]]) -> None:
@@ -63,7 +64,7 @@ class SavedSession:
         data = json.loads(archive.read(_HEADER))
         if data["format"] != _FORMAT:
             raise ValueError("another version of llmc wrote it")
-        self.header = Header(Origin(**data["origin"]), data["tokens"], data["checkpoints"])
+        self.header = Header(Origin(**data["origin"]), data["tokens"], data["checkpoints"], data.get("adapter"))
         if not all(type(number) is int and number >= 0 for number in self.header.tokens + self.header.checkpoints):
             raise ValueError("its tokens are not whole numbers")
         if not all(0 < position <= len(self.header.tokens) for position in self.header.checkpoints):

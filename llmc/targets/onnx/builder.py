@@ -43,6 +43,12 @@ class OnnxBuilder:
             self.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
         return self._known.setdefault(name, name)
 
+    def empty_by_default(self, name: str, dtype: Any, rows: str, columns: int) -> None:
+        """Declares a matrix input that need not be fed, and then has no rows."""
+        if name not in self._known:
+            self.input(name, dtype, [rows, columns])
+            self.graph.initializer.append(numpy_helper.from_array(np.zeros((0, columns), dtype), name))
+
     def output(self, name: str, dtype: Any, shape: Sequence[int | str]) -> str:
         self.graph.output.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
         return name

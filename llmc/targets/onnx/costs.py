@@ -22,7 +22,8 @@ def graph_bytes(stage: Stage, int8_activations: bool) -> int:
     for node in stage.graph:
         if node.traits.routed:
             matrices += 500 if node in fused else 400 + node.experts * (140 + per_matrix.get(node.weight.bits, 0))
-    return 300 + 85 * len(stage.graph.nodes) + matrices
+    updates = sum(250 + 8 * len(update.name) for node in stage.graph for update in node.updates)
+    return 300 + 85 * len(stage.graph.nodes) + matrices + updates
 
 
 def engine_memory(stage: Stage) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import QuantizedWeight, Weight
+from llmc.targets.onnx.adapters import with_updates
 from llmc.targets.onnx.builder import MICROSOFT
 from llmc.targets.onnx.lowering import Lowering
 from llmc.targets.onnx.storage import block_count, block_size
@@ -19,7 +20,8 @@ _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' accuracy levels
 def linear(lowering: Lowering, node: Node) -> str:
     x = lowering.value(node.inputs[0])
     bias = [lowering.floats(node.weights["bias"])] if "bias" in node.weights else []
-    return product(lowering, node.weight, x, bias, node.shape[:-1])
+    y = product(lowering, node.weight, x, bias, node.shape[:-1])
+    return with_updates(lowering, node, x, y) if node.updates else y
 
 
 def accuracy_level(lowering: Lowering) -> int:

@@ -20,6 +20,7 @@ from llmc.inputs.precision import Precision
 from llmc.passes.half_safety import HalfSafety
 from llmc.passes.interleave_gates import InterleaveGates
 from llmc.passes.merge_linears import MergeLinears
+from llmc.targets.adapter_files import with_adapter_files
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, stage_interfaces, whole_interface
 from llmc.targets.onnx import costs, cuda
@@ -63,7 +64,7 @@ class OnnxTarget(Target):
 
     def capabilities(self) -> Capabilities:
         groups = {4: (64, 32, 128, 256, 16, None), 8: (None, 128, 64, 32, 16)}
-        features = ATTENTION_FEATURES | {"channel_decay"}
+        features = ATTENTION_FEATURES | {"channel_decay", "adapters"}
         usual = Capabilities(ops=frozenset({"input", *RULES}), groups=groups, features=features, zero_points=True)
         return cuda.narrow(usual) if self.for_cuda else usual
 
@@ -95,7 +96,7 @@ class OnnxTarget(Target):
             size += costs.graph_bytes(stage, self.int8_activations or self.for_cuda) * (len(names) + 1)
         entry = TargetEntry("onnx", self.computes, "in_place", stages, self.path(_FLEXIBLE), interface=whole)
         write = Job("graphs", partial(write_graphs, graphs), tuple(graphs), size=size, work=0.2)
-        return Build(entry, [write, *files.jobs()])
+        return with_adapter_files(Build(entry, [write, *files.jobs()]), self, program)
 
     def checking(self) -> Checking:
         if self.for_cuda:

@@ -21,6 +21,7 @@ _NO_SLOT = 2**16  # of the states that no op uses
 def decoder_interface(whole: Interface) -> Interface:
     """Returns an interface with the same states, under the port names that onnxruntime-genai expects."""
     inputs, outputs = [PortEntry("input_ids", "ids")], [PortEntry("logits", "logits")]
+    inputs += [port for port in whole.inputs if port.role == "adapter"]
     caches = [state for state in whole.states if state.kind != "recurrent"]
     layers = [
         ("past_key_values", ("key", "value"), list(zip(caches[::2], caches[1::2], strict=True))),

@@ -10,12 +10,14 @@ from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
+from llmc.targets.adapter_files import with_adapter_files
 from llmc.targets.base import Build, Job
 from llmc.targets.interface import StateLayout, whole_interface
 from llmc.targets.onnx.attention import head_size
 from llmc.targets.onnx.costs import graph_bytes
 from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.onnx.target import OnnxTarget, write_graphs
+from llmc.targets.onnx_genai.adapters import ADAPTER_FORM
 from llmc.targets.onnx_genai.config import MODEL_FILE, describe_model, tokenizer_trial_memory, write_config
 from llmc.targets.onnx_genai.graph import decoder_graph, decoder_interface
 from llmc.targets.weight_files import WeightFiles
@@ -51,10 +53,8 @@ class OnnxGenAiTarget(OnnxTarget):
         size = sum(graph_bytes(stage, self.int8_activations) for stage in program.stages)
         finishing = tokenizer_trial_memory(sum(stage.graph.output.size for stage in program.with_role("head")))
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)
-        return Build(
-            TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE), interface=interface),
-            [write, *files.jobs()],
-        )
+        entry = TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE), interface=interface)
+        return with_adapter_files(Build(entry, [write, *files.jobs()]), self, program, ADAPTER_FORM)
 
     def complete(self, program: Program, build: Build, bundle: Path) -> Build:
         model = describe_model(program, max(shape.cache for shape in self.options.shapes))

@@ -22,7 +22,7 @@ CAPABILITIES = Capabilities(
     ops=frozenset({"input", *RULES}),
     groups={4: (64, 128, 32, 256, 16, None), 8: (None, 128, 64, 32, 256, 16)},
     normal_float_groups=(64, 128, 32, 256, 16, None),
-    features=ATTENTION_FEATURES | {"channel_decay"},
+    features=ATTENTION_FEATURES | {"channel_decay", "adapters"},
     zero_points=True,
 )
 

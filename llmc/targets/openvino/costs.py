@@ -17,7 +17,8 @@ def xml_bytes(stage: Stage) -> int:
     """Returns the size of one graph of the stage."""
     quantized = sum(node.weight.bits <= 8 for node in stage.graph.find("linear"))
     sliding = sum(bool(node.attrs["window"]) for node in stage.graph.find("attention"))
-    return 5500 + 1320 * len(stage.graph.nodes) + 680 * quantized + 6000 * sliding
+    updates = sum(len(node.updates) for node in stage.graph)
+    return 5500 + 1320 * len(stage.graph.nodes) + 680 * quantized + 6000 * sliding + 2000 * updates
 
 
 def stage_memory(stage: Stage, float16_factor: float = 3.0) -> int:

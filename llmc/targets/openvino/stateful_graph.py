@@ -31,6 +31,7 @@ def stateful_interface(whole: Interface, cuts_rows: bool) -> Interface:
     """Returns the interface with each state as a variable, named as OpenVINO expects. Each window gets its own mask."""
     inputs = [PortEntry("input_ids", "ids"), PortEntry("position_ids", "positions")]
     inputs += [PortEntry("first_kept", "first_kept")] if cuts_rows else []
+    inputs += [port for port in whole.inputs if port.role == "adapter"]
     rings = {state.window: state.name for state in reversed(whole.states) if state.kind == "ring"}
     inputs += [PortEntry(f"attention_mask_{window}", "mask", rings[window]) for window in sorted(rings)]
     for state in whole.states:

@@ -13,6 +13,7 @@ from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.half_safety import HalfSafety
 from llmc.passes.merge_linears import merge_linears
+from llmc.targets.adapter_files import with_adapter_files
 from llmc.targets.base import Build, Checking, Target, graph_name, stage_entry
 from llmc.targets.interface import CACHE_TYPES, StateLayout, stage_interfaces, whole_interface
 from llmc.targets.openvino import arithmetic, costs
@@ -99,7 +100,7 @@ class OpenVinoTarget(Target):
         if self._npu and folding:
             entry = replace(entry, functions=function_entries(folding, self._npu.chips, self.path))
             jobs += [graphs_job(folding), *blob_jobs(folding, self._npu.chips, self._npu.compiler)]
-        return Build(entry, jobs)
+        return with_adapter_files(Build(entry, jobs), self, program)
 
 
 def _stays_on_cpu(stage: StageEntry, graph: GraphFile) -> bool:

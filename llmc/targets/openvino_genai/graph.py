@@ -12,6 +12,7 @@ from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.rules import RULES
 from llmc.targets.openvino.stateful_graph import StateCache, pageable
+from llmc.targets.openvino_genai.adapters import labelled_product
 from llmc.targets.weight_files import WeightFiles
 
 _CERTAIN_LOGIT = 10_000.0  # wins at any temperature, and fits in float16
@@ -38,7 +39,12 @@ def pipeline_graph(
     if limit:
         builder.output("logits", _limited_logits(program, limit, cache, ids))
     else:
-        builder.output("logits", Lowering(RULES, builder, files, cache).run(program.graph, ids))
+        rules = RULES | {"linear": _linear}
+        builder.output("logits", Lowering(rules, builder, files, cache).run(program.graph, ids))
+
+
+def _linear(lowering: Lowering, node: Node) -> Value:
+    return matrices.linear(lowering, node, labelled_product)
 
 
 def _limited_logits(program: Program, limit: Limit, cache: StateCache, ids: Value) -> Value:
@@ -53,11 +59,11 @@ def _limited_logits(program: Program, limit: Limit, cache: StateCache, ids: Valu
     cache.position_ids = builder.op("Minimum", cache.position_ids, last)  # the position tables end there
 
     def head_product(lowering: Lowering) -> Value:
-        return matrices.product(lowering, head, builder.op("Multiply", lowering.value(head.inputs[0]), inside))
+        return labelled_product(lowering, head, builder.op("Multiply", lowering.value(head.inputs[0]), inside))
 
     def linear(lowering: Lowering, node: Node) -> Value:
         if node is not head:
-            return matrices.linear(lowering, node)
+            return _linear(lowering, node)
         return matrices.biased(lowering, head, head_product(lowering))
 
     lowering = Lowering(RULES | {"linear": linear}, builder, cache.files, cache)

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from llmc.bundle.manifest import TargetEntry
+from llmc.compiler.adapters import updates_of
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.heap import release_memory
 from llmc.compiler.ir import Program, Stage
@@ -20,6 +21,7 @@ from llmc.inputs.precision import Precision
 from llmc.passes.half_safety import HalfSafety
 from llmc.passes.staging import AssignCache
 from llmc.runtime.text import Tokenizer
+from llmc.targets.adapter_files import with_adapter_files
 from llmc.targets.base import Build, Checking, Target
 from llmc.targets.interface import StateLayout, whole_interface
 from llmc.targets.openvino import arithmetic, costs
@@ -28,6 +30,7 @@ from llmc.targets.openvino.npu.chips import CHIPS, Npu
 from llmc.targets.openvino.options import METHODS, OPTIONS, WEIGHT_FORMAT
 from llmc.targets.openvino.stateful_graph import pageable, stateful_interface
 from llmc.targets.openvino.storage import WeightsFile
+from llmc.targets.openvino_genai.adapters import adapter_form
 from llmc.targets.openvino_genai.graph import Limit, pipeline_graph
 from llmc.targets.openvino_genai.npu_blob import blob_file, blob_job
 from llmc.targets.openvino_genai.text_models import (
@@ -110,6 +113,9 @@ class OpenVinoGenAiTarget(Target):
         settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
         computes = arithmetic.computes(precision, WEIGHT_FORMAT.of(self.options))
         whole = stateful_interface(whole_interface(program, self.state_layout(), self.options.shapes), cuts_rows=False)
+        if updates := updates_of(program):  # the pipeline adds their products, so the graph has no ports for them
+            whole = replace(whole, inputs=[port for port in whole.inputs if port.role != "adapter"])
+            settings["adapter_ranks"] = {update.name: update.largest_rank for update in updates}
         entry = TargetEntry("openvino", computes, "state", [], self.path(_MODEL_FILE), settings, whole)
         graphs = {_MODEL_FILE: partial(pipeline_graph, program, whole, self._limit(program))}
         files = WeightsFile(_WEIGHTS_FILE, program, program)
@@ -121,7 +127,7 @@ class OpenVinoGenAiTarget(Target):
             jobs += [
                 blob_job(program, self.context, _MODEL_FILE, _WEIGHTS_FILE, chip, npu.compiler) for chip in npu.chips
             ]
-        return Build(entry, jobs)
+        return with_adapter_files(Build(entry, jobs), self, program, adapter_form(program))
 
     def _limit(self, program: Program) -> Limit | None:
         usable = (token for token in self._stop_tokens if 0 <= token < program.graph.output.size)

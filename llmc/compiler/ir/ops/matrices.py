@@ -52,6 +52,7 @@ define(
         _linear,
         weights=("weight",),
         optional_weights=("bias",),
+        features=lambda node: frozenset({"adapters"} if node.updates else ()),
         matrices=("weight",),
         proportional=True,
         rotation=Rotation(readers=("weight",), writers=("weight", "bias")),

@@ -69,9 +69,19 @@ class NncfQuantize(Quantize):
                 formats[node.weight] = grids[node] = replace(grid, normal_float=self.normal_float)
         if not grids:
             raise InputError("Method nncf compresses 4-bit weights, and this export has none. Use --method rtn.")
+        _check_adapters(fragments(graph, graph.nodes, grids) if any(node.updates for node in grids) else [])
         if not context.planning:
             graph = _compress_layers(graph, grids, context.calibration)
         return Program.of(with_matrices(graph, rounded(formats)))
+
+
+def _check_adapters(parts: Sequence[Fragment]) -> None:
+    """AWQ moves scales between a fragment's matrices without saying which, so their adapters could not follow."""
+    if adapted := [node for part in parts if len(part.nodes) > 1 for node in part.linears if node.updates]:
+        raise UnsupportedError(
+            f"Method nncf rescales {adapted[0].where} for AWQ, after which an adapter no longer fits it. "
+            "Use --method gptq, or --merge-adapter."
+        )
 
 
 def _compress_layers(graph: Graph, grids: Mapping[Node, Grid], calibration: Calibration) -> Graph:

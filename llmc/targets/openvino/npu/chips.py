@@ -53,7 +53,7 @@ class Npu:
         return replace(
             capabilities,
             ops=capabilities.ops - {"expert_linear", "permute"},
-            features=capabilities.features - {"channel_decay"},
+            features=capabilities.features - {"channel_decay", "adapters"},
             groups={4: (128, 64, 32, 256, 512, 1024, None), 8: (None,)},
             float_bits=(16,),
             short_groups=False,
