@@ -9,6 +9,7 @@ import click
 
 from tools.bench import (
     accuracy,
+    adapters,
     defaults,
     devices,
     executorch_llm,
@@ -42,6 +43,7 @@ SECTIONS = {
     "granite-speed": mixtures.granite_speed,
     "hybrid-speed": mixtures.hybrid_speed,
     "large-mixture": mixtures.large_mixture,
+    **{f"adapters-{target}": partial(adapters.speed, target=target) for target in adapters.TARGETS},
     "per-channel": quantizers.per_channel,
     "imports": quantizers.imports,
     "gpt-oss": quantizers.gpt_oss,

@@ -47,10 +47,9 @@ def add_adapter_products(model: Any, interface: Interface, ranks: dict[str, int]
     ops, ports = import_without_telemetry("openvino.opset13"), []
     for matmul, update in _labelled(model):
         outputs, inputs = matmul.get_input_shape(1)
-        down, up = (
-            ops.parameter([ranks[update], size], np.float32, name=name)
-            for name, size in zip(factor_ports(update), (inputs, outputs), strict=True)
-        )
+        down, up = (ops.parameter([ranks[update], size], np.float32) for size in (inputs, outputs))
+        for parameter, name in zip((down, up), factor_ports(update), strict=True):
+            parameter.output(0).set_names({name})
         readers, names = matmul.output(0).get_target_inputs(), matmul.output(0).get_names()
         change = ops.matmul(ops.matmul(matmul.input_value(0), down, False, True), up, False, False)
         total = ops.add(matmul, change).output(0)
