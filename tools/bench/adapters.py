@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import random
 import sys
 from pathlib import Path
 
 import numpy as np
 
 from tools.bench import pages
-from tools.bench.running import start_driver, timed_round
+from tools.bench.running import Driver, start_driver
 from tools.bench.workspace import Workspace
 
 TARGETS = ("onnx", "openvino")
 _SIZE, _RANK = "360M", 16
+_PROMPT, _REPLY = 64, 32
 
 
 def speed(workspace: Workspace, target: str) -> None:
@@ -22,13 +24,21 @@ def speed(workspace: Workspace, target: str) -> None:
         start_driver(sys.executable, "time_llmc.py", adapted) as off,
         start_driver(sys.executable, "time_llmc.py", adapted, "adapter") as on,
     ):
-        rounds = np.array([timed_round(seed, without, off, on) for seed in range(workspace.repeats + 3)])[1:]
+        rounds = np.array(
+            [[_speeds(driver, seed) for driver in (without, off, on)] for seed in range(3 * workspace.repeats + 1)]
+        )[1:]
     rows = []
     for index, measure in enumerate(("prefill", "decode")):
         base, *others = rounds[:, :, index].T.tolist()
         rows.append([measure, pages.spread(base), *(pages.ratios(speeds, base) for speeds in others)])
     header = [f"`{target}`", "tokens/s, exported without adapters", "times that, adapter off", "adapter on"]
     pages.publish(f"adapters {target}", pages.table(header, rows))
+
+
+def _speeds(driver: Driver, seed: int) -> tuple[float, float]:
+    """The context is short, because attention's time would dilute the adapter's."""
+    first, rest = driver.reply(random.Random(seed).choices(range(100, 49_000), k=_PROMPT), _REPLY + 1)
+    return _PROMPT / first, _REPLY / rest
 
 
 def bundles(workspace: Workspace, target: str) -> list[Path]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from llmc.bundle.ports import Interface
+from llmc.compiler.adapters import updates_of
 from llmc.compiler.ir import Node, Program, nodes_needed
 from llmc.targets.openvino import matrices
 from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
@@ -26,13 +27,18 @@ class Limit:
     stop_token: int
 
 
+def allows_paging(program: Program) -> bool:
+    """The pipeline's paged backend caches prefixes by their tokens alone, so adapters would read each other's KV."""
+    return pageable(program) and not updates_of(program)
+
+
 def pipeline_graph(
     program: Program, interface: Interface, limit: Limit | None, builder: IrBuilder, files: WeightFiles
 ) -> None:
     """Writes a graph that returns every row of logits. The pipeline itself drops the rows that it does not need."""
     cache = StateCache(builder, files, interface, MASKED_IN_FLOAT16)
     ids = cache.ids
-    if not pageable(program):
+    if not allows_paging(program):
         # The pipeline tries paged attention first, which would silently drop a sliding window. It falls back on this
         # graph as it is when something besides attention reads the mask: here, to zero the ids of padding.
         ids = builder.op("Multiply", ids, cache.own_slots(cache.live))

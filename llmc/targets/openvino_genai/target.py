@@ -28,10 +28,10 @@ from llmc.targets.openvino import arithmetic, costs
 from llmc.targets.openvino.files import ir_job
 from llmc.targets.openvino.npu.chips import CHIPS, Npu
 from llmc.targets.openvino.options import METHODS, OPTIONS, WEIGHT_FORMAT
-from llmc.targets.openvino.stateful_graph import pageable, stateful_interface
+from llmc.targets.openvino.stateful_graph import stateful_interface
 from llmc.targets.openvino.storage import WeightsFile
 from llmc.targets.openvino_genai.adapters import adapter_form
-from llmc.targets.openvino_genai.graph import Limit, pipeline_graph
+from llmc.targets.openvino_genai.graph import Limit, allows_paging, pipeline_graph
 from llmc.targets.openvino_genai.npu_blob import blob_file, blob_job
 from llmc.targets.openvino_genai.text_models import (
     RUNTIME,
@@ -110,7 +110,7 @@ class OpenVinoGenAiTarget(Target):
         precision = self.options.precision
         program = program.rewrite(crop_positions(self.context))
         properties = arithmetic.device_properties(self.options, program)
-        settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": pageable(program)}
+        settings = {"weights": self.path(_WEIGHTS_FILE), "properties": properties, "pageable": allows_paging(program)}
         computes = arithmetic.computes(precision, WEIGHT_FORMAT.of(self.options))
         whole = stateful_interface(whole_interface(program, self.state_layout(), self.options.shapes), cuts_rows=False)
         if updates := updates_of(program):  # the pipeline adds their products, so the graph has no ports for them
