@@ -26,8 +26,10 @@ def error(bundle, expected, adapter=None, **placement):
         return np.linalg.norm(session.logits(IDS, adapter=adapter) - expected) / np.linalg.norm(expected)
 
 
-def hashes(bundle, suffix):
-    return {name: file.sha256 for name, file in bundle.manifest.files.items() if name.endswith(suffix)}
+def hashes(bundle):
+    """Of the weight files. That of `openvino-genai` also holds its graph's constants, which adapters change."""
+    files = {name: file for name, file in bundle.manifest.files.items() if not name.startswith("openvino-genai")}
+    return {name: file.sha256 for name, file in files.items() if name.endswith((".bin", ".data"))}
 
 
 def with_most_full(default, *others):
@@ -82,7 +84,7 @@ def test_one_quantized_base_serves_every_adapter(sources, tmp_path, options):
             assert error(bundle, expected, name, **placement) < 0.6 * error(bundle, expected, **placement)
     if "method" in options:
         plain = sources.export(tmp_path / "without", adapters={}, **options)
-        assert hashes(plain, (".bin", ".data")) == hashes(bundle, (".bin", ".data")) != {}
+        assert hashes(plain) == hashes(bundle) != {}
 
 
 @full
