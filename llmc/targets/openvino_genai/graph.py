@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from llmc.bundle.ports import Interface
+from llmc.compiler.adapters import updates_of
 from llmc.compiler.ir import Node, Program, nodes_needed
 from llmc.targets.openvino import matrices
 from llmc.targets.openvino.arithmetic import MASKED_IN_FLOAT16
@@ -12,6 +13,7 @@ from llmc.targets.openvino.builder import IrBuilder, Value
 from llmc.targets.openvino.lowering import Lowering
 from llmc.targets.openvino.rules import RULES
 from llmc.targets.openvino.stateful_graph import StateCache, pageable
+from llmc.targets.openvino_genai.adapters import labelled_product
 from llmc.targets.weight_files import WeightFiles
 
 _CERTAIN_LOGIT = 10_000.0  # wins at any temperature, and fits in float16
@@ -25,20 +27,30 @@ class Limit:
     stop_token: int
 
 
+def allows_paging(program: Program) -> bool:
+    """The pipeline's paged backend caches prefixes by their tokens alone, so adapters would read each other's KV."""
+    return pageable(program) and not updates_of(program)
+
+
 def pipeline_graph(
     program: Program, interface: Interface, limit: Limit | None, builder: IrBuilder, files: WeightFiles
 ) -> None:
     """Writes a graph that returns every row of logits. The pipeline itself drops the rows that it does not need."""
     cache = StateCache(builder, files, interface, MASKED_IN_FLOAT16)
     ids = cache.ids
-    if not pageable(program):
+    if not allows_paging(program):
         # The pipeline tries paged attention first, which would silently drop a sliding window. It falls back on this
         # graph as it is when something besides attention reads the mask: here, to zero the ids of padding.
         ids = builder.op("Multiply", ids, cache.own_slots(cache.live))
     if limit:
         builder.output("logits", _limited_logits(program, limit, cache, ids))
     else:
-        builder.output("logits", Lowering(RULES, builder, files, cache).run(program.graph, ids))
+        rules = RULES | {"linear": _linear}
+        builder.output("logits", Lowering(rules, builder, files, cache).run(program.graph, ids))
+
+
+def _linear(lowering: Lowering, node: Node) -> Value:
+    return matrices.linear(lowering, node, labelled_product)
 
 
 def _limited_logits(program: Program, limit: Limit, cache: StateCache, ids: Value) -> Value:
@@ -53,11 +65,11 @@ def _limited_logits(program: Program, limit: Limit, cache: StateCache, ids: Valu
     cache.position_ids = builder.op("Minimum", cache.position_ids, last)  # the position tables end there
 
     def head_product(lowering: Lowering) -> Value:
-        return matrices.product(lowering, head, builder.op("Multiply", lowering.value(head.inputs[0]), inside))
+        return labelled_product(lowering, head, builder.op("Multiply", lowering.value(head.inputs[0]), inside))
 
     def linear(lowering: Lowering, node: Node) -> Value:
         if node is not head:
-            return matrices.linear(lowering, node)
+            return _linear(lowering, node)
         return matrices.biased(lowering, head, head_product(lowering))
 
     lowering = Lowering(RULES | {"linear": linear}, builder, cache.files, cache)
