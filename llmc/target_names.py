@@ -7,6 +7,7 @@ defines `OPTIONS` and `METHODS`. The command line imports every package for thos
 BUILT_IN_TARGETS = {
     "onnx": "llmc.targets.onnx",
     "openvino": "llmc.targets.openvino",
+    "native": "llmc.targets.native",
     "qnn": "llmc.targets.qnn",
     "qnn-genai": "llmc.targets.qnn_genai",
     "executorch": "llmc.targets.executorch",

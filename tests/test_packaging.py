@@ -29,9 +29,9 @@ def wheel(tmp_path):
 
 def git_url(tmp_path):
     clone = tmp_path / "repository"
-    for name in ("llmc", "recipes", "calibration_data"):
-        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("llmc", "recipes", "calibration_data", "native"):
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__", "libllmc.*"))
+    for name in ("pyproject.toml", "README.md", "hatch_build.py"):
         shutil.copy(ROOT / name, clone)
     run("git", "init", "-q", cwd=clone)
     run("git", "add", ".", cwd=clone)
@@ -52,5 +52,5 @@ def test_an_installed_copy_exports_a_shipped_recipe_and_runs(tmp_path, source):
 
     llmc, model = environment / "bin" / "llmc", tiny_model(tmp_path / "model")
     small = ["--shapes", "8t64c,1t64c", "--chunks", "2", "--calibration-tokens", "1024"]
-    run(llmc, "export", model, "-r", "smollm2-135m", "-o", "out", *small, cwd=tmp_path)
+    run(llmc, "export", model, "-r", "smollm2-135m", "-o", "out", "-t", "native", "-t", "onnx", *small, cwd=tmp_path)
     assert run(llmc, "run", "out", "Hello", "--max-new-tokens", "8", "--temperature", "0", cwd=tmp_path).strip()

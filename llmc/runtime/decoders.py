@@ -7,6 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -264,10 +265,10 @@ class StaticDecoder(Decoder):
 class FlexibleDecoder(Decoder):
     """Runs the one graph whose token count is dynamic, with no padding."""
 
-    def __init__(self, engine: Engine, device: str = "cpu") -> None:
+    def __init__(self, engine: Engine, device: str = "cpu", lean: bool = False) -> None:
         super().__init__(engine)
         self.draft_step = MAX_DRAFT_STEP if engine.checks_drafts else 1
-        self._device = device
+        self._load = engine.load_flexible_lean if lean else partial(engine.load_flexible_on, device)
         self._step = engine.manifest.flexible_step
         self._appends_only = all(state.kind == "append" for state in engine.target.interface.states)
         self._load_seconds = 0.0
@@ -301,7 +302,7 @@ class FlexibleDecoder(Decoder):
         if self._model is None:
             began = time.perf_counter()
             try:
-                self._model = self.engine.load_flexible_on(self._device)
+                self._model = self._load()
             except Error:
                 raise
             except Exception as error:

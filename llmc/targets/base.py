@@ -157,6 +157,10 @@ class Target(ABC):
         """Returns `engine_memory`. Override it where the device takes less than this machine's emulator does."""
         return self.engine_memory(stage)
 
+    def streaming_memory(self, body: Stage) -> int | None:
+        """Returns the bytes for `Engine.load_flexible_lean`, without state, if that streams the weights."""
+        return None
+
     def checking_seconds(self, program: Program) -> float:
         """Returns the predicted CPU seconds that a slow engine or an emulator adds to the closing check."""
         return 0.0

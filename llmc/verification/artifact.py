@@ -95,7 +95,7 @@ def run_whole(
     """
     action = f"load {engine.target.flexible}"
     try:
-        model = engine.load_flexible()
+        model = engine.load_flexible_lean()
         action = f"run {engine.target.flexible}"
         if engine.adapter_name is not None:
             model.bind_adapter(engine.adapter)

@@ -62,7 +62,8 @@ def whole_memory(item: Lowered) -> int:
         if weight not in tables
     )
     logits = 2 * _FLOAT * min(widest.count, whole_rows(item)) * sum(head.output.size for head in heads)
-    return _FIXED + item.target.engine_memory(body) + ends + _cache_memory(body.graph, item) + logits
+    engine = item.target.streaming_memory(body) or item.target.engine_memory(body) + ends
+    return _FIXED + engine + _cache_memory(body.graph, item) + logits
 
 
 def _static_memory(item: Lowered) -> int:

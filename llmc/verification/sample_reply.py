@@ -38,8 +38,8 @@ def sample_reply(bundle: Bundle, item: Lowered, engine: Engine, whole: bool, sec
 
     Unless `whole` is set, the model runs one stage at a time, and stops after about `seconds`.
     """
-    name, checking = item.target.name, item.target.checking()
-    decoder = FlexibleDecoder(engine) if whole else StaticDecoder(engine, ["cpu"] * len(engine.target.stages))
+    name, checking, devices = item.target.name, item.target.checking(), ["cpu"] * len(engine.target.stages)
+    decoder = FlexibleDecoder(engine, lean=True) if whole else StaticDecoder(engine, devices)
     try:
         with Session(bundle, name, "cpu", decoder) as session:
             if session.tokenizer is None or not (asked := _prompt(session)):

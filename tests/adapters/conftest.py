@@ -33,5 +33,5 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bundle(sources, tmp_path_factory):
     """Rotated, on every target that switches adapters."""
-    targets = ["onnx", "openvino", "onnx-genai", "openvino-genai"]
+    targets = ["onnx", "openvino", "onnx-genai", "openvino-genai", "native"]
     return sources.export(tmp_path_factory.mktemp("bundle") / "out", targets=targets, rotate=True, chunks=2)

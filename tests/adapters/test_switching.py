@@ -14,7 +14,7 @@ from tests.support.runtime_bundles import WAYS, greedy_ids, random_ids
 
 IDS = random_ids(37)
 TURNS = ["wide", None, "narrow", "wide", "narrow", None]
-ALL_WAYS = WAYS | {target: {"target": target, "threads": 1} for target in ("onnx-genai", "openvino-genai")}
+ALL_WAYS = WAYS | {target: {"target": target, "threads": 1} for target in ("onnx-genai", "openvino-genai", "native")}
 
 
 def test_the_adapters_change_the_reply(sources):

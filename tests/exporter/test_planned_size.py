@@ -36,7 +36,7 @@ def check_plan(model, output, target, precision, **more):
     return plan.bundle_bytes / bundle.size
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "executorch-llm", "qnn-genai"])
+@pytest.mark.parametrize("target", [*TARGETS, "executorch-llm", "qnn-genai", "native"])
 def test_the_planned_size_is_close_and_its_rows_add_up(tied, tmp_path, target):
     assert (
         0.99

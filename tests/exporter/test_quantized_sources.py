@@ -85,7 +85,7 @@ def test_a_table_and_a_head_may_have_zero_points(tmp_path, bits):
 
 @full
 @pytest.mark.parametrize("precision", ["A8W4", "A16W4"])
-@pytest.mark.parametrize("target", ["onnx", "openvino", "onnx-genai", "openvino-genai"])
+@pytest.mark.parametrize("target", ["onnx", "openvino", "onnx-genai", "openvino-genai", "native"])
 def test_zero_points_and_activation_order_pass_the_closing_check(tmp_path, target, precision):
     model = quantized_model(tmp_path, Integers("gptq", act_order=True))
     bundle = export(model, tmp_path, targets=[target], precision=precision)

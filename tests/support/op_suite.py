@@ -62,6 +62,8 @@ SETUPS = [
     Setup("onnx", "FP32", 2e-5),
     Setup("openvino", "FP32", 2e-5),
     Setup("executorch", "FP32", 2e-5),
+    Setup("native", "FP32", 2e-5),
+    Setup("native", "A16W8", 3e-3),
     Setup("executorch", "A16W8", 3e-3),
     Setup("executorch-llm", "FP32", 2e-5),
     Setup("qnn", "A16W8", 3e-3, "npu", frozenset({"erf", "log"}), 0.02),

@@ -34,11 +34,11 @@ def exactly(expected, actual):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_onnx_and_openvino_match_and_pass_the_closing_check(tmp_path, model):
+def test_the_cpu_targets_match_and_pass_the_closing_check(tmp_path, model):
     source = tiny_model(tmp_path / "source", **MODELS[model])
-    options = {"targets": ["onnx", "openvino"], "precision": "FP32", "shapes": SHAPES, "chunks": 2}
+    options = {"targets": ["onnx", "openvino", "native"], "precision": "FP32", "shapes": SHAPES, "chunks": 2}
     bundle = llmc.export(source, output=tmp_path / "bundle", **options)
-    for way in WAYS.values():
+    for way in (*WAYS.values(), {"target": "native"}):
         assert_matches(source, bundle.load(**way), exactly)
 
 

@@ -43,8 +43,8 @@ def assert_close(source, session, cache_precision, folder):
 
 
 @pytest.mark.parametrize("cache_precision", ERRORS)
-def test_onnx_and_openvino_hold_it(source, tmp_path, cache_precision):
-    bundle = export(source, tmp_path, ["onnx", "openvino", "onnx-genai", "openvino-genai"], cache_precision)
+def test_the_cpu_targets_hold_it(source, tmp_path, cache_precision):
+    bundle = export(source, tmp_path, ["onnx", "openvino", "onnx-genai", "openvino-genai", "native"], cache_precision)
     for name, entry in bundle.manifest.targets.items():
         states = [*entry.static_states, *entry.interface.states]
         assert {state.dtype for state in states} == {{"fp16": "float16"}.get(cache_precision, "int8")}

@@ -132,7 +132,7 @@ def test_every_op_matches_the_interpreter(setup, tmp_path):
     assert failures(tmp_path, setup, per_token) == {}
 
 
-@pytest.mark.parametrize("setup", SETUPS[:3], ids=str)
+@pytest.mark.parametrize("setup", SETUPS[:4], ids=str)
 def test_experts_and_recurrences_match_the_interpreter(setup, tmp_path):
     assert failures(tmp_path, setup, mixed_layers) == {}
 

@@ -150,6 +150,7 @@ def test_what_it_cannot_use_is_refused(model, bundle, tmp_path):
         ("onnx", "cpu", {"socs": ["cuda"]}, "chunk1.bin"),
         ("mediatek", "cpu", {}, "chunk1.pte"),
         ("executorch-llm", "cpu", {"precision": "A8W4"}, "model.pte"),
+        ("native", "cpu", {"precision": "A8W4"}, "model.llmc"),
         ("onnx-genai", "cpu", {}, "chunk1.bin"),
         ("openvino-genai", "cpu", {}, "openvino_model.bin"),
     ],

@@ -10,7 +10,7 @@ from tools.bench.workspace import Workspace
 SIZE_TOLERANCE = 0.05
 _DATA_FREE = ("--method", "rtn", "--calibration-tokens", 2048)
 _PRECISIONS = (
-    *((target, "A8W4") for target in ("onnx", "openvino", "onnx-genai", "openvino-genai", "executorch")),
+    *((target, "A8W4") for target in ("native", "onnx", "openvino", "onnx-genai", "openvino-genai", "executorch")),
     *((target, "A16W4") for target in ("executorch", "qnn")),
 )
 _HEADER = ["MB", "planned over written", "peak MiB", "planned over measured"]

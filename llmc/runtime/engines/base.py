@@ -109,6 +109,10 @@ class Engine(ABC):
         """Loads `target.flexible` on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} runs static graphs only")
 
+    def load_flexible_lean(self) -> FlexibleModel:
+        """Loads it for verification, where memory matters more than speed."""
+        return self.load_flexible()
+
     def runs_flexible_on(self, device: str) -> bool:
         """Returns whether `target.flexible` can run on this device. If not, the static graphs are used."""
         return device == "cpu"

@@ -1,0 +1,45 @@
+# In an app: add_subdirectory(path/to/native), then target_link_libraries(app PRIVATE llmc).
+cmake_minimum_required(VERSION 3.21)
+project(llmc LANGUAGES C)
+
+option(LLMC_WERROR "Treat warnings as errors" OFF)
+option(LLMC_TESTS "Build the tests and the example" OFF)
+
+if(NOT CMAKE_C_COMPILER_ID MATCHES "GNU|Clang" OR CMAKE_C_COMPILER_FRONTEND_VARIANT STREQUAL "MSVC")
+  message(FATAL_ERROR "llmc's runtime needs GCC or Clang, with POSIX threads. On Windows, use MinGW-w64.")
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+add_library(llmc
+  src/errors.c src/loader.c src/open.c src/platform.c src/pool.c src/snapshot.c src/step.c
+  src/ops/attention.c src/ops/elementwise.c src/ops/linear.c src/ops/ops.c src/ops/recurrent.c src/ops/rows.c
+  src/ops/tables.c
+  src/kernels/choose.c src/kernels/portable.c)
+
+string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)
+if(processor MATCHES "x86_64|amd64")
+  target_sources(llmc PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
+  set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(src/kernels/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
+elseif(processor MATCHES "aarch64|arm64")
+  target_sources(llmc PRIVATE src/kernels/dotprod.c)
+  set_source_files_properties(src/kernels/dotprod.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+endif()
+
+set_target_properties(llmc PROPERTIES
+  C_STANDARD 11 C_EXTENSIONS OFF C_VISIBILITY_PRESET hidden DEFINE_SYMBOL LLMC_EXPORTS POSITION_INDEPENDENT_CODE ON)
+target_include_directories(llmc PUBLIC include)
+# The same bits need each operation to be rounded as it is written.
+target_compile_options(llmc PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)
+target_compile_options(llmc PRIVATE -Wall -Wextra -Wpedantic $<$<BOOL:${LLMC_WERROR}>:-Werror>)
+find_package(Threads REQUIRED)
+target_link_libraries(llmc PRIVATE Threads::Threads m)
+
+install(TARGETS llmc)
+install(FILES include/llmc.h TYPE INCLUDE)
+
+if(LLMC_TESTS)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,78 @@
+// The inner loops, of which there is a set for each kind of processor.
+//
+// All sets are built from integers.inc and floats.inc, over vectors of LANES floats. They do the same operations in the
+// same order, so they give the same bits.
+
+#ifndef LLMC_KERNELS_H
+#define LLMC_KERNELS_H
+
+#include "../format.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum {
+    PREFETCH_DISTANCE = 2048, // bytes
+    PRODUCT_ROWS = 6,         // that a float product keeps in registers
+};
+
+// A span of activations, rounded to int8.
+typedef struct {
+    float scale;
+    float sum;      // of the integers
+    int32_t offset; // a dot product starts from this, to cancel the constant that makes the weights unsigned
+    int32_t unused;
+    int8_t integers[];
+} rounded_span;
+
+static inline size_t rounded_span_bytes(size_t span) { return sizeof(rounded_span) + span; }
+
+// c[row][vector] = the sum over k, in order, of a[row][k] * b[k][vector]. Strides count elements.
+typedef struct {
+    const float *a;
+    const void *b;
+    float *c;
+    size_t a_stride, depth_stride, vector_stride, c_stride;
+    size_t rows, depth, vectors;
+    element_type type; // of b
+    bool accumulate;   // the sums start from c
+    uintptr_t ahead;   // as many bytes as b has are prefetched from here
+} float_product;
+
+// One token's update of up to LANES value channels of a head.
+typedef struct {
+    float *state;
+    size_t key_size, columns, decay_step;
+    const float *query, *key, *value, *decay, *beta;
+    float *out;
+} recurrence;
+
+typedef struct {
+    const char *name;
+    // Writes `planes` rounded spans for each `span` values, `stride` bytes after those of the span before.
+    void (*round_spans)(const float *x, size_t columns, size_t span, size_t planes, uint8_t *out, size_t stride);
+    // Writes sums [count][PANEL_ROWS]. Each span's `count` inputs are neighbours.
+    void (*multiply_integers)(const matrix *weights, const uint8_t *panel, const uint8_t *inputs, size_t stride,
+                              size_t count, float *sums);
+    void (*multiply_floats)(const float_product *product);
+    // out = (the planes' sums + bias) * factor + addend
+    void (*finish_panel)(const float *sums, size_t planes, const float *bias, float factor, const float *addend,
+                         float *out, size_t count);
+    void (*activate)(unary_kind kind, const float *x, const float *multiplier, float *out, size_t count);
+    void (*normalize)(const float *x, size_t count, bool centred, float epsilon, const float *gain, const float *bias,
+                      float *out);
+    // Writes exp(x - largest), and returns the sum of that.
+    float (*exponentiate)(const float *x, size_t count, float *out, float *largest);
+    void (*narrow)(const float *x, size_t count, element_type type, float scale, void *out);
+    void (*recur)(const recurrence *update);
+} kernel_set;
+
+extern const kernel_set portable_kernels, avx2_kernels, avx512_kernels, dotprod_kernels;
+
+// Returns the set of this name, or for NULL the fastest. Returns NULL if the processor cannot run it.
+const kernel_set *find_kernels(const char *name);
+
+#endif

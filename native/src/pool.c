@@ -1,0 +1,173 @@
+#define _POSIX_C_SOURCE 200809L
+#include "pool.h"
+
+#include "platform.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <time.h>
+
+enum {
+    SPINS_BEFORE_YIELD = 512,
+    // Long enough to bridge the app's sampling between two steps.
+    NANOSECONDS_BEFORE_SLEEP = 2000000,
+};
+
+// Each thread works through its own range from the front, so that it reads weights in order. Then it takes from the
+// back of the others'.
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t range; // the next item in the low half, and the end in the high half
+    pool_task *task;
+    const void *context;
+    pool *pool;
+    pthread_t thread;
+} worker;
+
+struct pool {
+    size_t threads, started, bytes;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    atomic_bool stopping;
+    atomic_size_t sleepers;
+    _Alignas(2 * CACHE_LINE) atomic_size_t finished;
+    worker workers[];
+};
+
+static bool is_empty(uint64_t range) { return (uint32_t)range >= range >> 32; }
+
+static bool claim(worker *owner, bool from_front, size_t *item) {
+    uint64_t range = atomic_load_explicit(&owner->range, memory_order_relaxed);
+    while (!is_empty(range)) {
+        uint64_t rest = from_front ? range + 1 : range - ((uint64_t)1 << 32);
+        if (atomic_compare_exchange_weak(&owner->range, &range, rest)) {
+            *item = from_front ? (uint32_t)range : (size_t)(rest >> 32);
+            return true;
+        }
+    }
+    return false;
+}
+
+// Returns the number of items that it ran. A task cannot change while one of its items is claimed but not reported.
+static size_t work(pool *pool, size_t self) {
+    size_t done = 0, item;
+    for (size_t distance = 0; distance < pool->threads; distance++) {
+        worker *owner = &pool->workers[(self + distance) % pool->threads];
+        for (; claim(owner, distance == 0, &item); done++)
+            owner->task(owner->context, item, self);
+    }
+    return done;
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void sleep_until_needed(worker *self) {
+    pool *pool = self->pool;
+    pthread_mutex_lock(&pool->lock);
+    pool->sleepers++;
+    if (is_empty(self->range) && !pool->stopping)
+        pthread_cond_wait(&pool->wake, &pool->lock);
+    else
+        pool->sleepers--;
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void wake_all(pool *pool) {
+    pthread_mutex_lock(&pool->lock);
+    pool->sleepers = 0;
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void wait_for_work(worker *self) {
+    int64_t since = 0;
+    for (size_t spins = 1; is_empty(atomic_load_explicit(&self->range, memory_order_relaxed)); spins++) {
+        pause_briefly();
+        if (spins % SPINS_BEFORE_YIELD)
+            continue;
+        if (self->pool->stopping)
+            return;
+        if (!since)
+            since = nanoseconds();
+        if (nanoseconds() - since < NANOSECONDS_BEFORE_SLEEP) {
+            sched_yield();
+        } else {
+            sleep_until_needed(self);
+            since = 0;
+        }
+    }
+}
+
+static void *serve(void *argument) {
+    worker *self = argument;
+    pool *pool = self->pool;
+    enter_float_mode();
+    while (!pool->stopping) {
+        wait_for_work(self);
+        size_t done = work(pool, (size_t)(self - pool->workers));
+        if (done)
+            atomic_fetch_add_explicit(&pool->finished, done, memory_order_release);
+    }
+    return NULL;
+}
+
+void pool_run(pool *pool, pool_task *task, const void *context, size_t first, size_t end) {
+    size_t items = end - first, threads = pool->threads;
+    if (items < 2 || threads == 1) {
+        for (size_t item = first; item < end; item++)
+            task(context, item, 0);
+        return;
+    }
+    atomic_store_explicit(&pool->finished, 0, memory_order_relaxed);
+    for (size_t index = threads; index--;) {
+        worker *owner = &pool->workers[index];
+        owner->task = task;
+        owner->context = context;
+        // The caller's share is rounded up, since it starts first.
+        uint64_t from = end - (uint64_t)items * (threads - index) / threads;
+        uint64_t to = end - (uint64_t)items * (threads - index - 1) / threads;
+        atomic_store(&owner->range, to << 32 | from);
+    }
+    if (pool->sleepers)
+        wake_all(pool);
+    size_t left = items - work(pool, 0);
+    for (size_t spins = 1; atomic_load_explicit(&pool->finished, memory_order_acquire) != left; spins++) {
+        pause_briefly();
+        if (spins % SPINS_BEFORE_YIELD == 0)
+            sched_yield();
+    }
+}
+
+pool *pool_start(size_t threads) {
+    size_t bytes = sizeof(pool) + threads * sizeof(worker);
+    pool *pool = allocate_pages(bytes);
+    if (!pool)
+        return NULL;
+    pool->threads = threads;
+    pool->bytes = bytes;
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        worker *next = &pool->workers[pool->started];
+        next->pool = pool;
+        if (pthread_create(&next->thread, NULL, serve, next)) {
+            pool_stop(pool);
+            return NULL;
+        }
+    }
+    return pool;
+}
+
+void pool_stop(pool *pool) {
+    pool->stopping = true;
+    wake_all(pool);
+    for (size_t index = 1; index < pool->started; index++)
+        pthread_join(pool->workers[index].thread, NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->lock);
+    free_pages(pool, pool->bytes);
+}

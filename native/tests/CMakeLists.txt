@@ -1,0 +1,26 @@
+# tests/targets/native builds these, and gives them exported models.
+option(LLMC_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, so that any processor with AVX2 tests them" OFF)
+option(LLMC_FUZZER "Build the fuzzer, with Clang" OFF)
+
+set(programs test_api write_logits)
+add_executable(test_api test_api.c)
+add_executable(write_logits write_logits.c)
+add_executable(generate ../examples/generate.c)
+if(LLMC_FUZZER)
+  add_executable(fuzz_loader fuzz_loader.c)
+  target_compile_options(llmc PRIVATE -fsanitize=fuzzer-no-link)
+  target_link_options(llmc INTERFACE -fsanitize=fuzzer-no-link)
+  target_link_options(fuzz_loader PRIVATE -fsanitize=fuzzer)
+  list(APPEND programs fuzz_loader)
+endif()
+foreach(program ${programs} generate)
+  target_link_libraries(${program} PRIVATE llmc)
+  target_compile_options(${program} PRIVATE -Wall -Wextra $<$<BOOL:${LLMC_WERROR}>:-Werror>)
+endforeach()
+
+if(LLMC_EMULATE_AVX512)
+  target_compile_definitions(llmc PRIVATE LLMC_EMULATE_AVX512)
+  target_include_directories(llmc PRIVATE .)
+  set_source_files_properties(../src/kernels/avx512.c TARGET_DIRECTORY llmc
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-O1;-Wno-psabi;-Wno-pedantic")
+endif()
