@@ -1,4 +1,4 @@
-"""The runtime's ops, and what is decided about a list of them: which tokens each runs for, and where its result goes."""
+"""The runtime's ops, and the planning of a list of them: which tokens each runs for, and where its result goes."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Instruction:
 
 
 def mark_kept_only(instructions: Sequence[Instruction]) -> None:
-    """Marks what no state depends on. A prompt skips that, the last layer's MLP included, for all but its last token."""
+    """Marks what no state depends on. That includes the last layer's MLP, which a prompt needs for one token."""
     whole: set[Buffer | None] = set()
     for item in reversed(instructions):
         item.kept_only = item.kind not in _WRITES_STATE and item.written not in whole

@@ -78,7 +78,7 @@ def _dense_steps(shape: Dims) -> Dims:
 
 
 def in_three_loops(views: Sequence[View]) -> Iterator[list[View]]:
-    """Yields parts of these views of one shape, each with three axes. Neighbouring axes are merged where they can be."""
+    """Yields parts of these views of one shape, each with three axes. It merges neighbouring axes where it can."""
     axes: list[tuple[int, Dims]] = []
     for size, steps in zip(views[0].shape, zip(*(view.steps for view in views), strict=True), strict=True):
         if size > 1 and axes and all(outer == size * inner for outer, inner in zip(axes[-1][1], steps, strict=True)):

@@ -74,11 +74,12 @@ def test_a_layer_is_eleven_ops_and_a_prompt_skips_the_last_ones(exported):
     assert all(fields[2] for fields in found[-8:]) and not any(fields[2] for fields in found[:14])
 
 
-def test_buffers_are_reused():
+def test_buffers_are_reused_and_the_logits_need_none():
     x = embedded()
     for _ in range(20):
         x = op("tanh", x)
-    assert ModelFile(Graph(x), Settings(8, 8, 1, 32, ())).width == 2 * x.size
+    head = op("linear", x, weights={"weight": weight(500, x.size)})
+    assert ModelFile(Graph(op("tanh", head)), Settings(8, 8, 1, 32, ())).width == 2 * x.size
 
 
 @pytest.mark.parametrize(
