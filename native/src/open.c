@@ -68,6 +68,7 @@ static llmc_status prepare(llmc_model *model, const llmc_options *options) {
                     "shorter context.",
                     (unsigned long long)parts_of(bytes, 1 << 20));
     place_memory(model);
+    prefer_large_pages(model->memory, (size_t)(model->thread_scratch - model->memory));
     if (!(model->pool = pool_start(model->info.threads)))
         return fail(LLMC_NO_MEMORY, "Cannot start %u threads. Ask for fewer.", (unsigned)model->info.threads);
     return LLMC_OK;

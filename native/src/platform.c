@@ -37,6 +37,8 @@ void release_pages(const void *start, size_t size) { VirtualUnlock((void *)start
 
 void *allocate_pages(size_t size) { return VirtualAlloc(NULL, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
 
+void prefer_large_pages(void *start, size_t size) { (void)start, (void)size; }
+
 void free_pages(void *start, size_t size) {
     (void)size;
     VirtualFree(start, 0, MEM_RELEASE);
@@ -78,6 +80,13 @@ void release_pages(const void *start, size_t size) { madvise((void *)start, size
 void *allocate_pages(size_t size) {
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return start == MAP_FAILED ? NULL : start;
+}
+
+void prefer_large_pages(void *start, size_t size) {
+    (void)start, (void)size;
+#if defined(MADV_HUGEPAGE)
+    madvise(start, size, MADV_HUGEPAGE);
+#endif
 }
 
 void free_pages(void *start, size_t size) { munmap(start, size); }

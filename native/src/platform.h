@@ -17,12 +17,17 @@ void release_pages(const void *start, size_t size);
 
 // Returns zeroed pages, which take no memory until they are used.
 void *allocate_pages(size_t size);
+// A hint for memory that is used all over, where small pages would cost many misses in the address translation cache.
+void prefer_large_pages(void *start, size_t size);
 void free_pages(void *start, size_t size);
 
 size_t usable_processors(void);
 
 // The address need not be valid.
 static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+// The same, but only as far as the second-level cache.
+static inline void prefetch_far(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 static inline void pause_briefly(void) {
 #if defined(__x86_64__)

@@ -138,12 +138,16 @@ static void narrow(const float *x, size_t count, element_type type, float scale,
     }
 }
 
-static void finish_panel(const float *sums, size_t planes, const float *bias, float factor, const float *addend,
-                         float *out, size_t count) {
-    for (size_t at = 0; at < count; at += LANES) {
-        vf y = planes == 1 ? vf_load(sums + at) : vf_add(vf_load(sums + at), vf_load(sums + PANEL_ROWS + at));
-        y = vf_mul(bias ? vf_add(y, load_some(bias + at, count - at, 0)) : y, vf_set(factor));
-        store_some(out + at, count - at, addend ? vf_add(y, load_some(addend + at, count - at, 0)) : y);
+static void finish_panel(const panel_results *given) {
+    const panel_results own = *given;
+    for (size_t input = 0; input < own.count; input++) {
+        for (size_t at = 0; at < own.rows; at += LANES) {
+            const float *sums = own.sums + input * own.planes * PANEL_ROWS + at;
+            vf y = own.planes == 1 ? vf_load(sums) : vf_add(vf_load(sums), vf_load(sums + PANEL_ROWS));
+            y = vf_mul(own.bias ? vf_add(y, load_some(own.bias + at, own.rows - at, 0)) : y, vf_set(own.factor));
+            y = own.addends ? vf_add(y, load_some(own.addends[input] + at, own.rows - at, 0)) : y;
+            store_some(own.places[input] + at, own.rows - at, y);
+        }
     }
 }
 

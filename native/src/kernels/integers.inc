@@ -148,7 +148,7 @@ ALWAYS_INLINE void multiply_tile(const unpacked_span *own, size_t span, bool wid
         UNROLL for (size_t i = 0; i < count; i++) {
             UNROLL for (size_t v = 0; v < TILE_VECTORS; v++) { dots[i][v] = vi_start(INPUT(i)->offset, wide); }
         }
-        _Pragma("GCC unroll 4") for (size_t run = 0; run < span / 4; run++) {
+        UNROLL for (size_t run = 0; run < span / 4; run++) {
             vb weights[TILE_VECTORS];
             UNROLL for (size_t v = 0; v < TILE_VECTORS; v++) { weights[v] = own->weights[run][first + v]; }
             UNROLL for (size_t i = 0; i < count; i++) {
@@ -171,11 +171,21 @@ ALWAYS_INLINE void multiply_tile(const unpacked_span *own, size_t span, bool wid
 }
 
 ALWAYS_INLINE void multiply_many(panel_reader reader, size_t spans, size_t span, bool wide, const uint8_t *inputs,
-                                 size_t stride, size_t count, float *sums) {
+                                 size_t stride, const panel_results *results) {
+    float *sums = results->sums;
+    size_t count = results->count * results->planes, fetched = 0;
     memset(sums, 0, count * PANEL_ROWS * sizeof(float));
     for (size_t index = 0; index < spans; index++) {
         unpacked_span own;
         unpack_span(&reader, span, wide, &own);
+        // The results' places are far apart, so storing to them would wait for memory. Each span fetches a few.
+        for (; fetched * spans < results->count * (index + 1); fetched++) {
+            UNROLL for (size_t v = 0; v < VECTORS; v++) {
+                prefetch_far((uintptr_t)results->places[fetched] + v * CACHE_LINE);
+                if (results->addends)
+                    prefetch_far((uintptr_t)results->addends[fetched] + v * CACHE_LINE);
+            }
+        }
         size_t done = 0;
 #define TILES(size)                                                                                                    \
     for (; (size) <= TILE_INPUTS && done + (size) <= count; done += (size))                                            \
@@ -191,25 +201,25 @@ ALWAYS_INLINE void multiply_many(panel_reader reader, size_t spans, size_t span,
 }
 
 ALWAYS_INLINE void multiply_spans(const matrix *weights, const uint8_t *panel, size_t span, bool wide,
-                                  const uint8_t *inputs, size_t stride, size_t count, float *sums) {
+                                  const uint8_t *inputs, size_t stride, const panel_results *results) {
     panel_reader reader = {panel, panel, 0, weights->spans_per_group, weights->zero_points};
     size_t spans = parts_of(weights->columns, span);
-    if (count == 1)
-        multiply_one(reader, spans, span, wide, inputs, stride, sums);
+    if (results->count * results->planes == 1)
+        multiply_one(reader, spans, span, wide, inputs, stride, results->sums);
     else
-        multiply_many(reader, spans, span, wide, inputs, stride, count, sums);
+        multiply_many(reader, spans, span, wide, inputs, stride, results);
 }
 
 static void multiply_integers(const matrix *weights, const uint8_t *panel, const uint8_t *inputs, size_t stride,
-                              size_t count, float *sums) {
+                              const panel_results *results) {
     if (weights->bits == 4 && weights->span == 64)
-        multiply_spans(weights, panel, 64, false, inputs, stride, count, sums);
+        multiply_spans(weights, panel, 64, false, inputs, stride, results);
     else if (weights->bits == 4)
-        multiply_spans(weights, panel, 32, false, inputs, stride, count, sums);
+        multiply_spans(weights, panel, 32, false, inputs, stride, results);
     else if (weights->span == 64)
-        multiply_spans(weights, panel, 64, true, inputs, stride, count, sums);
+        multiply_spans(weights, panel, 64, true, inputs, stride, results);
     else
-        multiply_spans(weights, panel, 32, true, inputs, stride, count, sums);
+        multiply_spans(weights, panel, 32, true, inputs, stride, results);
 }
 
 #define KERNEL_SET(name)                                                                                               \

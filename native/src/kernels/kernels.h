@@ -42,6 +42,16 @@ typedef struct {
     uintptr_t ahead;   // as many bytes as b has are prefetched from here
 } float_product;
 
+// A panel's products with `count` inputs. Each place gets (the sum over the planes + bias) * factor + addend.
+typedef struct {
+    float *sums; // [count][planes][PANEL_ROWS]
+    size_t count, planes, rows;
+    const float *bias; // or NULL
+    float factor;
+    float *const *places;
+    const float *const *addends; // or NULL
+} panel_results;
+
 // One token's update of up to LANES value channels of a head.
 typedef struct {
     float *state;
@@ -54,13 +64,11 @@ typedef struct {
     const char *name;
     // Writes `planes` rounded spans for each `span` values, `stride` bytes after those of the span before.
     void (*round_spans)(const float *x, size_t columns, size_t span, size_t planes, uint8_t *out, size_t stride);
-    // Writes sums [count][PANEL_ROWS]. Each span's `count` inputs are neighbours.
+    // Writes the results' sums. Each span's inputs are neighbours.
     void (*multiply_integers)(const matrix *weights, const uint8_t *panel, const uint8_t *inputs, size_t stride,
-                              size_t count, float *sums);
+                              const panel_results *results);
     void (*multiply_floats)(const float_product *product);
-    // out = (the planes' sums + bias) * factor + addend
-    void (*finish_panel)(const float *sums, size_t planes, const float *bias, float factor, const float *addend,
-                         float *out, size_t count);
+    void (*finish_panel)(const panel_results *results);
     void (*activate)(unary_kind kind, const float *x, const float *multiplier, float *out, size_t count);
     void (*normalize)(const float *x, size_t count, bool centred, float epsilon, const float *gain, const float *bias,
                       float *out);

@@ -98,12 +98,12 @@ static void prepare_input(const void *context, size_t input, size_t thread) {
     }
 }
 
-static void multiply(const linear_task *task, const uint8_t *panel, size_t first, size_t count, float *sums) {
+static void multiply(const linear_task *task, const uint8_t *panel, size_t first, const panel_results *results) {
     const kernel_set *kernels = task->running.now->model->kernels;
     const matrix *weights = &task->running.op->matrix;
     if (has_integers(weights)) {
-        const uint8_t *inputs = task->prepared + first * task->planes * rounded_span_bytes(weights->span);
-        kernels->multiply_integers(weights, panel, inputs, task->span_stride, count * task->planes, sums);
+        const uint8_t *inputs = task->prepared + first * results->planes * rounded_span_bytes(weights->span);
+        kernels->multiply_integers(weights, panel, inputs, task->span_stride, results);
         return;
     }
     kernels->multiply_floats(&(float_product){
@@ -113,9 +113,9 @@ static void multiply(const linear_task *task, const uint8_t *panel, size_t first
         .type = weights->bits == 16 ? TYPE_FLOAT16 : TYPE_FLOAT32,
         .depth_stride = PANEL_ROWS,
         .vector_stride = LANES,
-        .c = sums,
+        .c = results->sums,
         .c_stride = PANEL_ROWS,
-        .rows = count,
+        .rows = results->count,
         .depth = weights->columns,
         .vectors = PANEL_ROWS / LANES,
         .ahead = (uintptr_t)panel + PREFETCH_DISTANCE,
@@ -130,20 +130,29 @@ static void run_panel(const void *context, size_t item, size_t thread) {
     size_t index = item % task->panels, row = index * PANEL_ROWS, rows = op->matrix.rows;
     const uint8_t *panel =
         now->model->file + op->matrix.offset + (own->expert * task->panels + index) * task->panel_bytes;
-    float *sums = scratch_of(now, thread);
+    const float *bias = values_of(now, op, BIAS, now->first);
+    float *places[INPUTS_AT_ONCE];
+    const float *addends[INPUTS_AT_ONCE];
+    panel_results results = {
+        .sums = scratch_of(now, thread),
+        .planes = task->planes,
+        .rows = smaller(PANEL_ROWS, rows - row),
+        .bias = bias ? bias + own->expert * rows + row : NULL,
+        .factor = op->factors[0],
+        .places = places,
+        .addends = op->operands[ADDEND].space == SPACE_NONE ? NULL : addends,
+    };
     size_t batches = parts_of(own->count * task->planes, INPUTS_AT_ONCE), at_once = parts_of(own->count, batches);
     for (size_t first = own->first, end = first + own->count; first < end; first += at_once) {
-        size_t count = smaller(at_once, end - first);
-        multiply(task, panel, task->inputs == 1 ? 0 : first, count, sums);
-        for (size_t input = 0; input < count; input++) {
+        results.count = smaller(at_once, end - first);
+        for (size_t input = 0; input < results.count; input++) {
             uint32_t use = task->uses[first + input], choices = (uint32_t)task->choices;
             size_t token = choices == 1 ? use : use / choices, column = (use - token * choices) * rows + row;
-            const float *bias = values_of(now, op, BIAS, token), *addend = values_of(now, op, ADDEND, token);
-            now->model->kernels->finish_panel(sums + input * task->planes * PANEL_ROWS, task->planes,
-                                              bias ? bias + own->expert * rows + row : NULL, op->factors[0],
-                                              addend ? addend + column : NULL, values_of(now, op, 0, token) + column,
-                                              smaller(PANEL_ROWS, rows - row));
+            places[input] = values_of(now, op, 0, token) + column;
+            addends[input] = results.addends ? values_of(now, op, ADDEND, token) + column : NULL;
         }
+        multiply(task, panel, task->inputs == 1 ? 0 : first, &results);
+        now->model->kernels->finish_panel(&results);
     }
 }
 
