@@ -51,7 +51,7 @@ class AdapterFolders:
 
     def fit(self, source: SourceNetwork, file_digest: Callable[[Path], str]) -> tuple[SourceNetwork, Adapters]:
         """Returns the network with the merged adapter in its weights, and the adapters as changes to the network."""
-        merged = self.merged and fit_adapter(self.merged, source, file_digest)
+        merged = fit_adapter(self.merged, source, file_digest) if self.merged else None
         source = merged.merged_into(source) if merged else source
         return source, Adapters(
             merged, {name: fit_adapter(item, source, file_digest) for name, item in self.named.items()}

@@ -95,6 +95,8 @@ def parse_adapters(value: object) -> dict[str, Path]:
                 )
             if name.lower() in map(str.lower, adapters):
                 raise InputError(f"The name {name!r} is repeated. Give each adapter its own, in more than letter case.")
+            if folder is None or folder == "":
+                raise InputError(f"The adapter {name} has no folder. Write NAME=DIR, such as {name}=./lora.")
             adapters[name] = values.path(folder)
     return adapters
 

@@ -148,7 +148,7 @@ def test_awq_would_rescale_the_matrices_under_an_adapter(sources):
         ({"adapters": "./lora"}, "NAME=DIR"),
         ({"adapters": "../up=./lora"}, "cannot name an adapter"),
         ({"adapters": ["a=./x", "A=./y"]}, "repeated"),
-        ({"adapters": "a="}, "adapter"),
+        ({"adapters": "a="}, "adapter a has no folder"),
         ({"merge_adapter": ["./x", "./y"]}, "One adapter can be merged"),
     ],
 )

@@ -60,6 +60,8 @@ def test_openvino_genai_switches_them_with_its_own_api(sources, bundle):
         chosen = genai.AdapterConfig(adapters[name]) if name else genai.AdapterConfig()
         result = pipe.generate(openvino.Tensor(np.array([IDS])), max_new_tokens=6, ignore_eos=True, adapters=chosen)
         assert result.tokens[0] == greedy_of(sources.peft[name], IDS, 6), name
+    with pytest.raises(RuntimeError):
+        genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND="PA")
 
 
 @pytest.mark.parametrize("way", ["onnx-flexible", "onnx-static", "openvino-flexible"])

@@ -71,7 +71,7 @@ def _labelled(model: Any) -> Iterator[tuple[Any, str]]:
 
 def by_port(stock: Tensors) -> Tensors:
     """Returns the factors of a file for the stock pipeline as the added ports take them."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for update in {label[1] for name in stock if (label := _LABEL.search(name))}:
         (down, up), (stock_down, stock_up) = factor_ports(update), stock_tensors(update)
         tensors |= {down: stock[stock_down], up: np.ascontiguousarray(stock[stock_up].T)}
