@@ -65,7 +65,7 @@ def open_adapters(options: ExportOptions, targets: Sequence[Target], inputs: Inp
             chips = f" for {', '.join(target.chosen_socs)}" if target.chosen_socs else ""
             raise UnsupportedError(
                 f"Target {target.name}{chips} cannot switch adapters at run time, so it takes no --adapter. "
-                "Export a bundle for each adapter with --merge-adapter, or choose another target, such as onnx."
+                "Export a bundle for each adapter with --merge-adapter, or choose a target from docs/adapters.md."
             )
     merged = open_adapter(options.merge_adapter, inputs) if options.merge_adapter else None
     return AdapterFolders(merged, {name: open_adapter(path, inputs) for name, path in options.adapters.items()})
