@@ -20,6 +20,7 @@ from llmc.cli.common import (
 )
 from llmc.cli.prompt_cache import prompt_cache_option, use_prompt_cache
 from llmc.cli.replies import describe_stats, show_reply
+from llmc.cli.reply_options import reply_options, settle_reply_options
 from llmc.errors import InputError
 from llmc.units import format_size
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 HELP = """\
 /clear         forget the conversation, and keep the system prompt
 /system TEXT   set the system prompt; with no text, remove it
+/tool TEXT     give the result of a tool call; one line for each call
 /stats         speed figures for the last reply
 /exit          leave, as Ctrl-D does
 Ctrl-C stops a reply. End a line with a backslash to continue it."""
@@ -41,6 +43,7 @@ _LINE_COST = 16  # added per continued line, so that a stream of empty ones also
 @click.argument("bundle")
 @click.option("--system", metavar="TEXT", help="The system prompt, which is kept when old turns are dropped.")
 @generation_options
+@reply_options
 @session_options
 @prompt_cache_option
 @click.option("--stats", is_flag=True, help="Print speed figures after each reply.")
@@ -51,25 +54,34 @@ def command(
     """Talk to the model in BUNDLE. Each line of standard input is one message; /help lists the commands."""
     from llmc.runtime.chat import Chat
 
+    settle_reply_options(options, as_json)
     session = llmc.load(bundle, **pop_session_options(options))
-    use_prompt_cache(session, prompt_cache, system)
+    use_prompt_cache(session, prompt_cache, system, options)
     chat = Chat(session, system)
-    session.generate([0], **options).close()  # reject a bad setting now, rather than after each message
+    # Reject a bad setting now, rather than after each message.
+    session.generate([{"role": "user", "content": "?"}], **options).close()
     interactive = sys.stdin.isatty()
     if interactive:
         click.echo("Type a message, or /help. Ctrl-C stops a reply and Ctrl-D leaves.", err=True)
     replies: list[dict[str, Any]] = []
     reply: Generation | None = None
+    results: list[str] = []
     for line in _read_messages(interactive):
         if line.strip() in ("/exit", "/quit"):
             break
         if _obey(line.strip(), chat, reply):
             continue
         try:
-            reply = chat.send(line, **options)
-            replies.append(
-                show_reply(reply, session.context, options["max_new_tokens"], stream=not as_json, stats=stats)
-            )
+            if line.split(maxsplit=1)[0] != "/tool":
+                results, reply = [], chat.send(line, **options)
+            elif not chat.open_calls:
+                raise InputError("The last reply called no tool, so /tool has nothing to answer. Type a message.")
+            elif len(results := [*results, line.strip().removeprefix("/tool").strip()]) < len(chat.open_calls):
+                continue
+            else:
+                given, results = results, []
+                reply = chat.send_results(given, **options | {"tool_choice": None})
+            replies.append(show_reply(reply, session.context, options, stream=not as_json, stats=stats))
         except (KeyboardInterrupt, InputError) as error:
             if not interactive:
                 raise

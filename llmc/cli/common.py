@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import click
 
@@ -27,7 +27,7 @@ class Invocation:
     printed_json: bool = False  # an error after the result must not print a second object
 
 
-def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def option_group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -39,7 +39,7 @@ def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
 # These become the keywords of `llmc.load`.
-session_options = _group(
+session_options = option_group(
     click.option("-t", "--target", metavar="NAME", help="One of the bundle's targets.  [default: its first]"),
     click.option("--device", type=click.Choice(["cpu", "gpu", "npu"], case_sensitive=False), help="[default: cpu]"),
     click.option("--offload", type=click.IntRange(0), metavar="N", help="Put only the first N chunks on the device."),
@@ -48,7 +48,7 @@ session_options = _group(
 )
 
 # These become the keywords of `Session.generate`.
-generation_options = _group(
+generation_options = option_group(
     click.option(
         "--max-new-tokens", type=click.IntRange(0), metavar="N", help="[default: the model's limit, or a full KV cache]"
     ),
@@ -57,6 +57,8 @@ generation_options = _group(
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this probability."),
     click.option("--min-p", type=float, help="Leave out tokens under this share of the top probability."),
     click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens already in the text."),
+    click.option("--presence-penalty", type=float, help="Taken from the logit of each token already in the reply."),
+    click.option("--frequency-penalty", type=float, help="The same, once for each time that the token occurs."),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option(
         "--stop",
@@ -83,13 +85,14 @@ def print_json(result: Mapping[str, Any]) -> None:
         invocation.printed_json = True
 
 
-def write_text(text: str) -> None:
-    """Writes to standard output and flushes. Control characters are replaced on a terminal, but not in a pipe."""
-    if sys.stdout.isatty():
+def write_text(text: str, stream: TextIO | None = None) -> None:
+    """Writes, by default to standard output, and flushes. Control characters are replaced only on a terminal."""
+    stream = stream or sys.stdout
+    if stream.isatty():
         text = text.replace("\r\n", "\n").translate(_CONTROL_PICTURES)
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
-    sys.stdout.flush()
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "replace").decode(encoding))
+    stream.flush()
 
 
 def _to_plain(value: Any) -> Any:

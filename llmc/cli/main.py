@@ -24,6 +24,7 @@ COMMANDS = {
     "pack": "Copy the part of a bundle that one device needs.",
     "run": "Answer one prompt.",
     "chat": "Hold a conversation.",
+    "serve": "Serve a bundle over OpenAI's HTTP API.",
     "verify": "Compare a bundle with its source model, or run its self-test.",
     "inspect": "Show what a bundle holds.",
     "bench": "Measure a bundle's speed and memory.",

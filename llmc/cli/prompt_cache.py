@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,7 +19,7 @@ prompt_cache_option = click.option(
 )
 
 
-def use_prompt_cache(session: Session, file: str | None, system: str | None) -> None:
+def use_prompt_cache(session: Session, file: str | None, system: str | None, options: Mapping[str, Any]) -> None:
     """Restores the file now if it exists, and saves the session to it when the command ends."""
     if file is None:
         return
@@ -27,10 +28,10 @@ def use_prompt_cache(session: Session, file: str | None, system: str | None) -> 
         raise InputError(f"Cannot write {path}: {path.parent} is not a writable folder. Choose another place.")
     if path.exists():
         session.restore(path)
-    if system is not None:
-        session.decoder.likely_prompt = session.encode(
-            [{"role": "system", "content": system}, {"role": "user", "content": "?"}]
-        )
+    if system is not None or options["tools"] or options["documents"]:
+        start = [] if system is None else [{"role": "system", "content": system}]
+        shared = {name: options[name] for name in ("tools", "describe_tools", "documents", "template_args", "template")}
+        session.decoder.likely_prompt = session.encode([*start, {"role": "user", "content": "?"}], **shared)
 
     @click.get_current_context().call_on_close
     def save() -> None:

@@ -21,6 +21,7 @@ from llmc.runtime.text import (
     TOKENIZER_CONFIG_NAME,
     TOKENIZER_NAME,
 )
+from llmc.runtime.text.replies.response_template import ResponseTemplate
 from llmc.runtime.text.tokenizer import DEFAULT_TEMPLATE
 
 log = logging.getLogger("llmc")
@@ -72,6 +73,12 @@ def _write_tokenizer(source_folder: Path, bundle_folder: Path, trust_remote_code
     backend.save(str(bundle_folder / TOKENIZER_NAME), pretty=False)
     settings = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     extras = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": tokenizer.split_special_tokens}
+    if (response_template := getattr(tokenizer, "response_template", None)) is not None:
+        try:
+            ResponseTemplate(response_template)
+            extras["response_template"] = response_template
+        except InputError as error:
+            log.warning("%s Until then, replies are read by the common markers.", error)
     _write_json(bundle_folder / TOKENIZER_CONFIG_NAME, settings | extras)
     return tokenizer
 

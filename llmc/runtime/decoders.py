@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ from llmc.runtime.state.saved import Header, Origin, open_session_file, write_se
 from llmc.runtime.windows import plan_windows
 from llmc.shapes import MAX_DRAFT_STEP
 
+FLEXIBLE_BLOCK = 64  # tokens in a repeatable step: more would be a little faster, and leave less to reuse
+
 
 class Decoder(ABC):
     """Runs a model with prefix caching.
@@ -36,6 +38,10 @@ class Decoder(ABC):
         self.shapes = engine.manifest.static_shapes
         # Later prompts are expected to diverge where a prompt diverges from this one.
         self.likely_prompt: list[int] = []
+        self.before_step: Callable[[], None] = lambda: None  # may raise, to abandon the call
+        self.fed_tokens = 0  # computed so far, over all calls
+        self._block = max(shape.tokens for shape in self.shapes)
+        self._in_blocks = 0  # how many of the cached tokens `prefill_repeatably` computed in whole blocks
         self._cached: list[int] = []  # truncated before a step and extended after it, so it is valid after an interrupt
         self._position_offset = 0  # the LongRoPE offset that the cached tokens were computed with
         self._checkpoints = Checkpoints()
@@ -66,6 +72,35 @@ class Decoder(ABC):
             self._checkpoints.take(len(prompt), self._states())
             self._last_prompt = (list(prompt), logits)
             return logits, start
+
+    def prefill_repeatably(self, prompt: list[int]) -> tuple[np.ndarray, int]:
+        """Returns what `prefill` does, with logits that do not depend on what the cache held.
+
+        An engine's rounding depends on how tokens are grouped into steps. So the steps here are fixed blocks, and
+        only whole blocks that were computed this way are reused.
+        """
+        with self._lock:
+            usable = min(self._usable_prefix(prompt), self._in_blocks, len(prompt) - 1)
+            reused = self._go_back(usable - usable % self._block)
+            if reused % self._block:
+                reused = self._go_back(0)
+            self._last_prompt = None
+            for start in range(reused, len(prompt), self._block):
+                end = min(start + self._block, len(prompt))
+                logits = self._run(prompt[:end], start, 1)
+                if end < len(prompt) and self._in_blocks == start:
+                    self._in_blocks = end
+                    self._checkpoints.take(end, self._states())
+            return logits, reused
+
+    def scan(self, prompt: list[int], first: int, visit: Callable[[np.ndarray], None]) -> None:
+        """Passes `visit` the logits from position `first` on, a step at a time. `prefill` then has nothing to do."""
+        with self._lock:
+            start = self._go_back(min(self._usable_prefix(prompt), first))
+            for block in self._feed(prompt, start, first):
+                visit(self._finite(block, len(prompt)))
+            self._checkpoints.take(len(prompt), self._states())
+            self._last_prompt = (list(prompt), block[-1:].copy())
 
     def logits(self, ids: list[int], keep: int) -> np.ndarray:
         """Returns the float32 logits of the last `keep` tokens of `ids`."""
@@ -182,15 +217,18 @@ class Decoder(ABC):
 
     def _cut(self, position: int) -> None:
         del self._cached[position:]
+        self._in_blocks = min(self._in_blocks, position)
         self._checkpoints.drop_after(position)
 
     def _run(self, ids: list[int], start: int, keep: int) -> np.ndarray:
-        logits = _gather(self._feed(ids, start, len(ids) - keep), keep)
+        return self._finite(_gather(self._feed(ids, start, len(ids) - keep), keep), len(ids))
+
+    def _finite(self, logits: np.ndarray, tokens: int) -> np.ndarray:
         # argmax and argmin both stop at a NaN. They take half the time of np.isfinite, and no memory.
         if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
             self.close()  # the cache may hold NaN
             raise Error(
-                f"The model gave logits that are not finite, within its first {len(ids)} tokens. "
+                f"The model gave logits that are not finite, within its first {tokens} tokens. "
                 "Run `llmc verify` on the bundle to find the cause, or export it at a higher precision."
             )
         return logits
@@ -231,12 +269,14 @@ class StaticDecoder(Decoder):
 
     def _feed(self, ids: list[int], start: int, first_kept: int) -> Iterator[np.ndarray]:
         for window in plan_windows(self.shapes, start, len(ids)):
+            self.before_step()
             self._cut(window.start if self._appends_only else window.start + window.skip)
             x, values = window.take(ids), Values()
             for runner in self._body:
                 runner.position_offset = self._position_offset
                 x = runner.run(x, window, values)
             self._cached += ids[len(self._cached) : window.end]
+            self.fed_tokens += window.count - window.skip
             kept = slice(max(window.skip, first_kept - window.start), window.count)
             if kept.start < kept.stop:
                 values = {name: rows[kept] for name, rows in values.items()}
@@ -252,6 +292,7 @@ class FlexibleDecoder(Decoder):
         self.draft_step = MAX_DRAFT_STEP if engine.checks_drafts else 1
         self._device = device
         self._step = engine.manifest.flexible_step
+        self._block = min(self._step, FLEXIBLE_BLOCK)
         self._appends_only = all(state.kind == "append" for state in engine.target.interface.states)
         self._load_seconds = 0.0
         self._model: FlexibleModel | None = None
@@ -296,6 +337,7 @@ class FlexibleDecoder(Decoder):
         if self.engine.manifest.position_switch:
             model.position_offset = self._position_offset
         for first in range(start, len(ids), self._step):
+            self.before_step()
             step = ids[first : first + self._step]
             keep = min(len(step), first + len(step) - first_kept)
             try:
@@ -307,6 +349,7 @@ class FlexibleDecoder(Decoder):
                 self.close()
                 raise engine_failure(f"run {self.engine.target.flexible}", error) from error
             self._cached += step
+            self.fed_tokens += len(step)
             if keep > 0:
                 yield np.array(logits, np.float32)
 

@@ -1,4 +1,4 @@
-"""Biases and bans from a model's generation config, with the meaning and order that transformers gives them."""
+"""Biases and bans. Those of a generation config have the meaning and order that transformers gives them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,21 @@ def bias_processors(config: Mapping[str, Any], prompt: Sequence[int]) -> Iterato
         yield _SequenceBias(config["sequence_bias"])
     if "encoder_repetition_penalty" in config:  # transformers takes a decoder's prompt for the encoder's input
         yield lambda logits, _: penalize(logits, prompt, 1 / config["encoder_repetition_penalty"])
+
+
+def caller_processors(
+    logit_bias: Mapping[int, float], presence_penalty: float, frequency_penalty: float, start: int
+) -> Iterator[Processor]:
+    """Yields the biases that OpenAI's API defines. The penalties count only the reply, which begins at `start`."""
+    if logit_bias:
+        yield _SequenceBias(([token], bias) for token, bias in logit_bias.items())
+
+    def discourage(logits: np.ndarray, history: Sequence[int]) -> None:
+        tokens, counts = np.unique(np.array(history[start:], np.int64), return_counts=True)
+        logits[tokens] -= presence_penalty + frequency_penalty * counts
+
+    if presence_penalty or frequency_penalty:
+        yield discourage
 
 
 def ban_processors(

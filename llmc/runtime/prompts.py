@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from llmc.errors import InputError
-from llmc.runtime.text import Messages, Tokenizer, Tools
+from llmc.runtime.text import ChatOptions, Messages, Tokenizer
 from llmc.runtime.text.messages import PromptTooLongError
 from llmc.runtime.windows import check_fits
 from llmc.shapes import Shape
@@ -21,6 +22,11 @@ Prompt = str | TokenIds | Messages
 
 # A template may omit messages, so their count alone rejects a chat only far beyond any real conversation's length.
 MANY_MESSAGES = 10_000
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    text: str  # empty for a prompt that was given as ids
 
 
 def is_chat(prompt: Prompt) -> TypeGuard[Messages]:
@@ -33,25 +39,27 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self.tokenizer = Tokenizer(folder) if Tokenizer.exists(folder) else None
 
-    def encode(self, prompt: Prompt, tools: Tools | None = None, shapes: Sequence[Shape] | None = None) -> list[int]:
-        """Returns the prompt's ids. With `shapes`, it raises if the prompt exceeds their largest KV cache."""
-        if tools is not None and not is_chat(prompt):
-            raise InputError("tools go through the chat template. Give the prompt as a list of messages.")
+    def encode(self, prompt: Prompt, chat: ChatOptions, shapes: Sequence[Shape] | None = None) -> Encoded:
+        """With `shapes`, it raises if the prompt exceeds their largest KV cache."""
+        if chat.given and not is_chat(prompt):
+            raise InputError(f"The chat template applies {chat.given[0]}. Give the prompt as a list of messages.")
         if isinstance(prompt, str):
             self._check_text_length(prompt, shapes)
-            return self.check_ids(self.require_tokenizer().encode_prompt(prompt), shapes)
+            return Encoded(self.check_ids(self.require_tokenizer().encode_prompt(prompt), shapes), prompt)
         if is_chat(prompt):
             if shapes and len(prompt) > max(_context(shapes), MANY_MESSAGES):
                 raise _too_long(f"{len(prompt):,} messages", shapes)
-            text = self.require_tokenizer().render_chat(prompt, tools=tools)
+            text = self.require_tokenizer().template_for(chat).render(prompt, True, chat)
             self._check_text_length(text, shapes)
-            return self.check_ids(self.require_tokenizer().encode(text, special_tokens=False), shapes)
-        return self.check_ids(prompt, shapes)
+            return Encoded(self.check_ids(self.require_tokenizer().encode(text, special_tokens=False), shapes), text)
+        return Encoded(self.check_ids(prompt, shapes), "")
 
-    def next_turn(self, chat: Messages, tools: Tools | None) -> list[int]:
+    def next_turn(self, messages: Messages, chat: ChatOptions) -> list[int]:
         """Returns the ids of the chat after one more exchange, or none if its template refuses that."""
+        reply = [] if chat.continued_field else [{"role": "assistant", "content": "."}]
         try:
-            return self.encode([*chat, {"role": "assistant", "content": "."}, {"role": "user", "content": "?"}], tools)
+            following = [*messages, *reply, {"role": "user", "content": "?"}]
+            return self.encode(following, replace(chat, continue_final_message=False)).ids
         except InputError:
             return []
 

@@ -86,7 +86,10 @@ class Sampler:
             for process in self._processors:
                 process(logits, history)
             if logits.max() == -np.inf:
-                raise InputError("The model's generation config bans every token here. Correct it, and export again.")
+                raise InputError(
+                    "The model's generation config, with any logit bias and constraint, bans every token here. "
+                    "Loosen those, or correct the config and export again."
+                )
         if self._random is None:
             return int(logits.argmax())
         tokens, weights = self.candidates(logits)

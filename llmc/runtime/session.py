@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral
+from functools import cached_property
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +17,24 @@ import numpy as np
 
 from llmc.bundle.folder import BundleFolder, read_json_object
 from llmc.errors import InputError
+from llmc.runtime.constraints import ConstraintCompiler
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
 from llmc.runtime.engines import find_engine, open_engine
 from llmc.runtime.generation import Generation, Request
 from llmc.runtime.generation_fields import WARNED_OF, active_fields, describe_ignored
-from llmc.runtime.logit_processors import ban_processors, bias_processors
+from llmc.runtime.logit_processors import ban_processors, bias_processors, caller_processors
 from llmc.runtime.placement import choose_device, place_stages
 from llmc.runtime.prompts import Prompt, PromptEncoder, TokenIds, is_chat
+from llmc.runtime.reply_form import ToolChoice, allowed_replies, chat_reply_form
 from llmc.runtime.sampling import Sampler, Sampling
+from llmc.runtime.scoring import PromptScorer
 from llmc.runtime.state.saved import Origin
-from llmc.runtime.text import GENERATION_CONFIG_NAME, Tools
-from llmc.runtime.text.pieces import PieceWriter
+from llmc.runtime.text import GENERATION_CONFIG_NAME, ChatOptions, Documents, Tools
+from llmc.runtime.text.pieces import Piece, PieceWriter
 
 log = logging.getLogger("llmc")
+
+MAX_PENALTY = 2  # as in OpenAI's API
 
 
 def open_session(
@@ -71,6 +78,8 @@ class Session:
         self.vocab_size = bundle.manifest.model.vocab_size
         self._prompts = PromptEncoder(bundle.path, self.vocab_size)
         self.tokenizer = self._prompts.tokenizer
+        self._choosable = min(self.tokenizer.vocab_size, self.vocab_size) if self.tokenizer else self.vocab_size
+        self._scorer = PromptScorer(decoder, self._choosable)
         self._defaults = active_fields(read_json_object(bundle.path / GENERATION_CONFIG_NAME))
         if ignored := self._defaults.keys() & WARNED_OF:
             log.warning("%s", describe_ignored(ignored))
@@ -84,6 +93,11 @@ class Session:
     def static(self) -> bool:
         """Returns whether the session runs the static graphs, rather than the flexible one."""
         return isinstance(self.decoder, StaticDecoder)
+
+    @property
+    def adapters(self) -> Sequence[str]:
+        """Returns the names of the bundle's adapters."""
+        return ()
 
     def logits(self, token_ids: TokenIds) -> np.ndarray:
         """Returns the float32 logits [len(token_ids), vocab], computed from an empty KV cache."""
@@ -104,16 +118,42 @@ class Session:
         stop: str | Sequence[str] | None = None,
         stop_ids: Iterable[int] | None = None,
         draft: bool | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        grammar: str | None = None,
+        special_tokens: bool = False,
+        repeatable: bool = False,
         tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        documents: Documents | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool | str = False,
+        describe_tools: bool = False,
+        template: str | None = None,
     ) -> Generation:
         """Streams the reply to raw text, token ids or chat messages. A setting left out takes the model's default.
 
-        stop      strings that end the reply, and are left out of it
-        stop_ids  replaces the model's stop tokens; an empty list ignores them
-        draft     uses prompt-lookup speculative decoding; on by default when decoding is greedy
-        tools     JSON schemas of functions, for the chat template
+        stop            strings that end the reply, and are left out of it
+        stop_ids        replaces the model's stop tokens; an empty list ignores them
+        draft           uses prompt-lookup speculative decoding; on by default when decoding is greedy
+        logit_bias      numbers to add to the logits, by token id
+        logprobs        gives each piece its log-probability, and this many of the likeliest tokens
+        json_schema     a schema that the answer must fit
+        grammar         a grammar in Lark or GBNF that the answer must fit
+        special_tokens  keeps special tokens in the text
+        repeatable      reuses less of the KV cache, so that the reply does not depend on earlier calls
+        tool_choice     `auto`, `none`, `required`, or the name of the tool to call
+
+        `encode` describes the keywords for the chat template.
         """
-        ids = self.encode(prompt, tools=tools, must_fit=True)
+        offered = None if tool_choice == "none" else tools
+        chat = ChatOptions(offered, documents, template_args, continue_final_message, describe_tools, template)
+        ids, text = self._prompts.encode(prompt, chat, self.decoder.shapes)
+        if logprobs is not None:
+            _check_count("logprobs", logprobs, least=0)
         if max_new_tokens is None:
             max_new_tokens = self._default_length(len(ids))
         else:
@@ -129,23 +169,67 @@ class Session:
             min_p=min_p,
             repetition_penalty=repetition_penalty,
         )
-        bans = ban_processors(self._defaults, ids, stop_ids, max_new_tokens)
+        allowed, parser = allowed_replies(offered, tool_choice, json_schema, grammar), None
+        if is_chat(prompt):
+            parser, allowed = chat_reply_form(self._prompts.require_tokenizer(), prompt, chat, text, allowed)
+        constraint = self._constraints.compile(allowed, stop_ids) if allowed else None
+        penalties = (_check_penalty("presence", presence_penalty), _check_penalty("frequency", frequency_penalty))
+        biases = [
+            *bias_processors(self._defaults, ids),
+            *caller_processors(self._check_logit_bias(logit_bias), *penalties, len(ids)),
+        ]
+        bans = [
+            *ban_processors(self._defaults, ids, stop_ids, max_new_tokens),
+            *([constraint.mask] if constraint else []),
+        ]
+        looks_ahead = self.decoder.recurs and not repeatable
         request = Request(
             prompt=ids,
             max_new_tokens=max_new_tokens,
             stop_ids=stop_ids,
-            vocab_size=self.tokenizer.vocab_size if self.tokenizer else self.vocab_size,
-            sampler=Sampler(sampling, seed, bias_processors(self._defaults, ids), bans),
+            vocab_size=self._choosable,
+            sampler=Sampler(sampling, seed, biases, bans),
             draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
-            next_prompt=self._prompts.next_turn(prompt, tools) if self.decoder.recurs and is_chat(prompt) else (),
+            next_prompt=self._prompts.next_turn(prompt, chat) if looks_ahead and is_chat(prompt) else (),
+            logprobs=logprobs,
+            constraint=constraint,
+            repeatable=repeatable,
         )
-        # A chat reply is decoded as a new text. Any other reply is decoded as a continuation of the prompt.
-        writer = PieceWriter(self.tokenizer, self._check_stop_strings(stop), after=[] if is_chat(prompt) else ids)
+        # A new chat message is decoded as a new text. Any other reply is decoded as a continuation of the prompt.
+        after = [] if is_chat(prompt) and not chat.continued_field else ids
+        writer = PieceWriter(self.tokenizer, self._check_stop_strings(stop), after, special_tokens, parser)
         return Generation(self.decoder, request, writer)
 
-    def encode(self, prompt: Prompt, *, tools: Tools | None = None, must_fit: bool = False) -> list[int]:
-        """Returns the token ids that `generate` would feed. With `must_fit`, it raises if they exceed the KV cache."""
-        return self._prompts.encode(prompt, tools, self.decoder.shapes if must_fit else None)
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Tools | None = None,
+        documents: Documents | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool | str = False,
+        describe_tools: bool = False,
+        template: str | None = None,
+        must_fit: bool = False,
+    ) -> list[int]:
+        """Returns the token ids that `generate` would feed. With `must_fit`, it raises if they exceed the KV cache.
+
+        tools                   JSON schemas of functions
+        documents               objects such as `{"title": ..., "text": ...}`
+        template_args           the template's own variables, such as `enable_thinking`
+        continue_final_message  leaves the last message open; a string names its field, by default `content`
+        describe_tools          puts the tools in the system prompt, if the template has no place for them
+        template                the name of one of the model's other chat templates
+        """
+        chat = ChatOptions(tools, documents, template_args, continue_final_message, describe_tools, template)
+        return self._prompts.encode(prompt, chat, self.decoder.shapes if must_fit else None).ids
+
+    def score(self, prompt: Prompt, logprobs: int = 0) -> list[Piece]:
+        """Returns a piece for each token of the prompt. All but the first have log-probabilities, as in `generate`."""
+        _check_count("logprobs", logprobs, least=0)
+        pieces = self._scorer.score(self.encode(prompt, must_fit=True), logprobs)
+        writer = PieceWriter(self.tokenizer, (), special_tokens=True)
+        return [written for piece in pieces for written in writer.push(piece)] + writer.finish()
 
     def prefill(self, prompt: Prompt) -> None:
         """Runs a prompt into the KV cache, so that later prompts that start with it can skip that part."""
@@ -162,6 +246,7 @@ class Session:
     def reset(self) -> None:
         """Empties the cache. This changes only how long the next prompt takes."""
         self.decoder.forget()
+        self._scorer.forget()
 
     def close(self) -> None:
         """Releases the graphs and the cache."""
@@ -172,6 +257,20 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @cached_property
+    def _constraints(self) -> ConstraintCompiler:
+        return ConstraintCompiler(self._prompts.require_tokenizer(), self._choosable, self.stop_ids)
+
+    def _check_logit_bias(self, given: Mapping[int, float] | None) -> Mapping[int, float]:
+        if given is None:
+            return {}
+        if not isinstance(given, Mapping) or not all(isinstance(v, Real) and not math.isnan(v) for v in given.values()):
+            raise InputError("logit_bias must map token ids to numbers, such as {42: -100}.")
+        ids = self._prompts.check_ids(list(given), may_be_empty=True)
+        if beyond := [token for token in ids if token >= self._choosable and given[token] > 0]:
+            raise InputError(f"Token {beyond[0]} is not in the tokenizer, so it is never chosen. Remove its bias.")
+        return dict(zip(ids, map(float, given.values()), strict=True))
 
     def _default_length(self, prompt_tokens: int) -> int | None:
         """Returns the most new tokens that the model's generation config allows, if it sets a limit."""
@@ -197,6 +296,12 @@ class Session:
         if strings:
             self._prompts.require_tokenizer()
         return strings
+
+
+def _check_penalty(kind: str, value: float | None) -> float:
+    if value is not None and not (isinstance(value, Real) and abs(value) <= MAX_PENALTY):
+        raise InputError(f"{kind}_penalty must be between -{MAX_PENALTY} and {MAX_PENALTY}, not {value!r}.")
+    return value or 0.0
 
 
 def _check_count(name: str, value: int, least: int) -> None:

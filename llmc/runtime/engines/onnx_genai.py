@@ -45,7 +45,7 @@ class _Model:
         self._binding.bind_output("logits")
         self._session.run_with_iobinding(self._binding)
         self._states.written(start + len(ids))
-        return self._binding.get_outputs()[-1].numpy()[0]
+        return self._binding.get_outputs()[-1].numpy()[0, -keep:]
 
 
 ENGINE = OnnxGenAiEngine

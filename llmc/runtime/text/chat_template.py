@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from llmc.errors import InputError
+from llmc.runtime.text.chat_options import ChatOptions
 from llmc.runtime.text.content_forms import fit_contents
-from llmc.runtime.text.messages import Messages, plain_data, plain_messages
+from llmc.runtime.text.continuation import cut_at_mark, mark_end
+from llmc.runtime.text.messages import Messages, plain_messages
 from llmc.runtime.text.sandbox_process import SandboxProcess
+from llmc.runtime.text.tool_prompt import with_calls_as_text, with_tools_described
 
 log = logging.getLogger("llmc")
 
 MAX_SECONDS = 10
-
-Tools = Sequence[Mapping[str, Any]]
+_REMEMBERED_WARNINGS = 100
 
 
 class TemplateLimitError(InputError):
@@ -27,16 +30,23 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = dict(special_tokens)
         self._sandbox = SandboxProcess()
-        self._reported_roles: set[str] = set()
+        self._names = frozenset(re.findall(r"\w+", source))
+        self._warnings: set[str] = set()
 
-    def render(self, messages: Messages, generation_prompt: bool, tools: Tools | None = None) -> str:
+    def mentions(self, word: str) -> bool:
+        """Returns whether a marker or a variable's name occurs in the template. If not, the variable has no effect."""
+        return word in (self._names if word.isidentifier() else self._source)
+
+    def render(self, messages: Messages, generation_prompt: bool, options: ChatOptions | None = None) -> str:
         """Returns the text of a conversation, with each message's content in a form that the template can show."""
-        plain = plain_messages(messages)
-        variables = self._special_tokens | {
-            "add_generation_prompt": generation_prompt,
-            "tools": _plain_tools(tools),
-            "documents": None,
-        }
+        options = options or ChatOptions()
+        given = options.variables()
+        plain = self._with_tools_shown(plain_messages(messages), given["tools"], options.describe_tools)
+        for name, value in given.items():
+            if name != "tools" and value is not None and not self.mentions(name):
+                self._warn_once(f"The model's chat template does not read {name!r:.40}, so that has no effect.")
+        generation_prompt = generation_prompt and not options.continued_field
+        variables = self._special_tokens | given | {"add_generation_prompt": generation_prompt}
         seconds_left: float = MAX_SECONDS  # for the trial renderings and the real one together
 
         def attempt(conversation: list[dict[str, Any]]) -> tuple[bool, str]:
@@ -57,18 +67,30 @@ class ChatTemplate:
             return text if rendered else None
 
         fitted, left_out = fit_contents(plain, text_or_none)
+        if field := options.continued_field:
+            fitted[-1] = mark_end(fitted[-1], field)
         rendered, text = attempt(fitted)
         if not rendered:
             raise InputError(
                 f"The model's chat template failed on these messages: {text}. Change them, or give raw text (--raw)."
             )
-        for role in sorted(left_out - self._reported_roles):
-            log.warning("The model's chat template leaves out the content of messages with the role %.40r.", role)
-        self._reported_roles |= left_out
-        return text
+        for role in sorted(left_out):
+            self._warn_once(f"The model's chat template leaves out the content of messages with the role {role!r:.40}.")
+        return cut_at_mark(text, field) if field else text
 
+    def _with_tools_shown(self, messages: list[dict[str, Any]], tools: Any, describe: bool) -> list[dict[str, Any]]:
+        if describe and not self.mentions("tool_calls"):
+            messages = with_calls_as_text(messages)
+        if not tools or self.mentions("tools"):
+            return messages
+        outcome = "llmc describes them in the system prompt" if describe else "the model does not see them"
+        remedy = "" if describe else " Pass describe_tools=True to put them in the system prompt."
+        self._warn_once(f"The model's chat template has no place for tools, so {outcome}.{remedy}")
+        return with_tools_described(messages, tools) if describe else messages
 
-def _plain_tools(tools: Tools | None) -> Any:
-    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
-        raise InputError('tools must be a list of JSON schemas, such as [{"type": "function", "function": {...}}].')
-    return plain_data(tools)
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            log.warning("%s", warning)
+            if len(self._warnings) >= _REMEMBERED_WARNINGS:  # a server's clients choose the names in them
+                self._warnings.clear()
+            self._warnings.add(warning)

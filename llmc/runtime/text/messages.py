@@ -16,6 +16,7 @@ MAX_DEPTH = 100
 VALUE_COST = 64  # each string, number, list and object counts as this many characters, besides its text
 
 TOOL_ROLES = frozenset({"tool", "ipython", "function", "observation"})
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _EXPECTED = 'Give a list such as [{"role": "user", "content": "Hello"}].'
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -48,6 +49,10 @@ def _checked(given: Any, number: int) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f"Chat message {number} has no role. {_EXPECTED}")
     message = {key: value for key, value in given.items() if value is not None}
+    # Templates read the first two names, and transformers fills both from any of the three.
+    if reasoning := [message[name] for name in REASONING_FIELDS if name in message]:
+        message.setdefault("thinking", reasoning[0])
+        message["reasoning_content"] = reasoning[0]
     content = message.get("content")
     parts = content if isinstance(content, list | tuple) else []
     if len(parts) * VALUE_COST > MAX_INPUT_CHARACTERS:

@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from llmc.bundle.folder import read_json_object
 from llmc.errors import InputError
-from llmc.runtime.text.chat_template import ChatTemplate, Tools
+from llmc.runtime.text.chat_options import ChatOptions
+from llmc.runtime.text.chat_template import ChatTemplate
 from llmc.runtime.text.messages import Messages
 
 TOKENIZER_NAME = "tokenizer.json"
@@ -25,6 +27,12 @@ DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 _CUT_MARGIN = 1024
 _LOOKAHEAD = 256  # characters, enough for any added token
 _WHITESPACE = re.compile(r"\s*")
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF = {chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(0x100)}
 
 
 class Tokenizer:
@@ -44,6 +52,7 @@ class Tokenizer:
         self.special_tokens = {
             name: token for name, token in config.items() if name.endswith("_token") and isinstance(token, str)
         }
+        self.response_template = config.get("response_template")
         added = self._backend.get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
         self.vocab_size = max(self._backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
@@ -98,33 +107,34 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not special_tokens)
 
-    def render_chat(
-        self,
-        messages: Messages,
-        generation_prompt: bool = True,
-        *,
-        tools: Tools | None = None,
-        template: str | None = None,
-    ) -> str:
-        """Returns the text of a conversation.
+    def render_chat(self, messages: Messages, generation_prompt: bool = True, **options: Any) -> str:
+        """Returns the text of a conversation. `options` are the fields of `ChatOptions`."""
+        chat = ChatOptions(**options)
+        return self.template_for(chat).render(messages, generation_prompt, chat)
 
-        `template` picks a named template. As in transformers, the default is `tool_use` when there are tools.
-        """
-        if template is None:
-            template = TOOL_TEMPLATE if tools is not None and TOOL_TEMPLATE in self._sources else DEFAULT_TEMPLATE
-        return self._template(template).render(messages, generation_prompt, tools)
-
-    def encode_chat(
-        self,
-        messages: Messages,
-        generation_prompt: bool = True,
-        *,
-        tools: Tools | None = None,
-        template: str | None = None,
-    ) -> list[int]:
+    def encode_chat(self, messages: Messages, generation_prompt: bool = True, **options: Any) -> list[int]:
         # The template writes the start token itself, if the model wants one.
-        text = self.render_chat(messages, generation_prompt, tools=tools, template=template)
-        return self.encode(text, special_tokens=False)
+        return self.encode(self.render_chat(messages, generation_prompt, **options), special_tokens=False)
+
+    def template_for(self, chat: ChatOptions) -> ChatTemplate:
+        """Returns the named template. As in transformers, the default is `tool_use` when there are tools."""
+        for_tools = chat.tools is not None and TOOL_TEMPLATE in self._sources
+        return self._template(chat.template or (TOOL_TEMPLATE if for_tools else DEFAULT_TEMPLATE))
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns what a token adds to a text, which may be part of a character."""
+        spelling = self._backend.id_to_token(token_id) or ""
+        if match := BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        # After another token, SentencePiece decoders keep the space before a word.
+        before = self.encode("a", special_tokens=False)
+        text = self.decode([*before, token_id], special_tokens=True)[len(self.decode(before, special_tokens=True)) :]
+        if BROKEN in text and all(letter in _BYTE_OF for letter in spelling):
+            return bytes(_BYTE_OF[letter] for letter in spelling)
+        return text.encode()
 
     def spelling(self, token_id: int) -> str | None:
         """Returns a token's string in the vocabulary, or None for a special or unknown token, which decoding skips."""

@@ -97,10 +97,13 @@ class _PaddedBatch(KvCache):
         return "batch", heads, role, size
 
 
-def decoder_graph(program: Program, interface: Interface, files: WeightFiles, int8_activations: bool) -> OnnxBuilder:
+def decoder_graph(
+    program: Program, interface: Interface, files: WeightFiles, int8_activations: bool, all_logits: bool
+) -> OnnxBuilder:
     """Builds the graph, which returns the logits of the last K tokens, where K is the mask's largest value.
 
     The stock runtime's mask makes K 1. llmc's engine passes a larger value to get more rows.
+    With `all_logits`, the graph returns every token's instead.
     """
     builder = OnnxBuilder("model")
     op, constant = builder.op, builder.constant
@@ -108,13 +111,16 @@ def decoder_graph(program: Program, interface: Interface, files: WeightFiles, in
     mask = builder.input("attention_mask", np.int64, ["batch", "total"])
     cache = _PaddedBatch(builder, interface, ids, mask)
     lowering = Lowering(RULES, builder, files, int8_activations, cache)
-    kept = op("ReduceMax", mask, keepdims=0)
-    rows = op("Add", op("Sub", cache.live, cache.start), op("Range", op("Neg", kept), constant(0), constant(1)))
-    indices = op("Unsqueeze", rows, constant([2]))
-    last = lower_body(lowering, program, ids, lambda x, _size: op("GatherND", x, indices, batch_dims=1))
+    if all_logits:
+        last = lower_body(lowering, program, ids)
+    else:
+        kept = op("ReduceMax", mask, keepdims=0)
+        rows = op("Add", op("Sub", cache.live, cache.start), op("Range", op("Neg", kept), constant(0), constant(1)))
+        indices = op("Unsqueeze", rows, constant([2]))
+        last = lower_body(lowering, program, ids, lambda x, _size: op("GatherND", x, indices, batch_dims=1))
     for past, present in map(cache.ports, interface.states_in(_NO_SLOT)):
         builder.node("Identity", [past], [present])
     vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))
-    logits = builder.output("logits", np.float32, ["batch", 1, vocabulary])
+    logits = builder.output("logits", np.float32, ["batch", "tokens" if all_logits else 1, vocabulary])
     builder.node("Identity", [lower_head(lowering, program, last)], [logits])
     return builder

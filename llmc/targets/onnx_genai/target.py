@@ -18,6 +18,7 @@ from llmc.targets.onnx.storage import ENCODING
 from llmc.targets.onnx.target import OnnxTarget, write_graphs
 from llmc.targets.onnx_genai.config import MODEL_FILE, describe_model, tokenizer_trial_memory, write_config
 from llmc.targets.onnx_genai.graph import decoder_graph, decoder_interface
+from llmc.targets.onnx_genai.options import ALL_LOGITS, OPTIONS
 from llmc.targets.weight_files import WeightFiles
 
 
@@ -25,6 +26,7 @@ class OnnxGenAiTarget(OnnxTarget):
     name = "onnx-genai"
     copies_text_files = True
     socs = ()
+    own_options = OPTIONS
 
     def capabilities(self) -> Capabilities:
         """Excludes LongRoPE: the KV cache must be recomputed at its switch, and the stock runtime does not do that."""
@@ -47,7 +49,8 @@ class OnnxGenAiTarget(OnnxTarget):
             )
         files = WeightFiles.by_stage(program, ENCODING)
         interface = decoder_interface(whole_interface(program, self.state_layout(), self.options.shapes))
-        graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations)}
+        all_logits = ALL_LOGITS.of(self.options)
+        graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations, all_logits)}
         size = sum(graph_bytes(stage, self.int8_activations) for stage in program.stages)
         finishing = tokenizer_trial_memory(sum(stage.graph.output.size for stage in program.with_role("head")))
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)

@@ -1,0 +1,1 @@
+"""Separates a chat reply into reasoning, answer and tool calls."""
