@@ -17,3 +17,10 @@ def _temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLMC_CACHE", str(tmp_path_factory.mktemp("llmc-cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def assistant(tmp_path_factory):
+    from tests.support.assistants import export_assistant
+
+    return export_assistant(tmp_path_factory.mktemp("assistant"))

@@ -38,7 +38,7 @@ class Allowed:
 
 
 class Constraint:
-    """One reply's place in its grammar. It follows only tokens that were chosen, so a rejected draft leaves no trace."""
+    """One reply's place in its grammar. It follows only chosen tokens, so a rejected draft leaves no trace."""
 
     def __init__(self, matcher: LLMatcher, own_stop_ids: Sequence[int], stop_ids: Set[int]) -> None:
         self._matcher = matcher
@@ -50,9 +50,8 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").astype(bool)
-        if stops := [token for token in self._stop_ids if token < len(logits)]:
-            allowed[self._own_stop_ids] = False
-            allowed[stops] = self._matcher.is_accepting()
+        allowed[self._own_stop_ids] = False  # the caller may have replaced them
+        allowed[[token for token in self._stop_ids if token < len(logits)]] = self._matcher.is_accepting()
         logits[~allowed] = -np.inf
 
     def follow(self, token: int) -> None:

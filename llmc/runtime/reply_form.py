@@ -37,9 +37,8 @@ def allowed_replies(
         return Allowed(functions=functions)
     name = function_of(tool_choice).get("name") if isinstance(tool_choice, Mapping) else tool_choice
     if not isinstance(name, str) or name not in functions:
-        raise InputError(
-            f"tool_choice is {name!r:.60}. Choose auto, none, required, or one of the tools: {', '.join(functions):.300}."
-        )
+        names = ", ".join(functions)
+        raise InputError(f"tool_choice is {name!r:.60}. Choose auto, none, required, or a tool: {names:.300}.")
     return Allowed(functions={name: functions[name]})
 
 
@@ -71,7 +70,7 @@ def chat_reply_form(
 
     # A constrained reply has no markers, except the end of reasoning that the prompt has begun.
     opened = parser.open_region()
-    thinking = opened if opened.part == "reasoning" and opened.closing_text else None
+    thinking = replace(opened, strip=True) if opened.part == "reasoning" and opened.closing_text else None
     before, after = _CALL_TAGS if described or template.mentions(_CALL_TAGS[0]) else ("", "")
     calls = (bare_json_calls(before, after),) if allowed.functions else ()
     tags = (f"{before}\n", f"\n{after}") if before else ("", "")

@@ -52,7 +52,7 @@ def _host_name(url: str) -> str | None:
 
 
 async def read_body(request: Request) -> bytes:
-    """Returns the body, or raises as soon as it is known to be too large. Starlette's own limit answers in plain text."""
+    """Returns the body, or raises once it is known to be too large. Starlette's own limit answers in plain text."""
     too_large = ApiError(f"The request is over the limit of {format_size(MAX_BODY_BYTES)}. Send less at a time.", 413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large

@@ -34,7 +34,7 @@ class ChatCompletion:
         self._served, self._request = served, request
         self._strict = StrictTools([tool.function for tool in tools])
         self._messages = template_messages(request, template)
-        self._options = adapter | {
+        self._options: Object = adapter | {
             "max_new_tokens": next(iter(limits), None),
             "logprobs": request.top_logprobs if request.logprobs else None,
             "repeatable": served.repeatable,

@@ -11,21 +11,29 @@ from tools.bench.measure import measure
 from tools.bench.workspace import DRIVERS, Workspace
 
 _VERSION = "0.3.38"
+_SOURCE_NAME = f"llama_cpp_python-{_VERSION}"
 _CMAKE_ARGS = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
 
 
 def python(workspace: Workspace) -> Path:
     """Returns an interpreter that has the library. The first call builds it, which takes several minutes."""
     interpreter = workspace.peer_python("llama.cpp")
-    source = _source(interpreter)
-    if not (source / "built").exists():
-        pip = [interpreter, "-m", "pip", "--quiet"]
-        sdist = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_VERSION}"]
-        subprocess.run([*pip, "download", "--dest", source.parent, *sdist], check=True)
-        shutil.unpack_archive(f"{source}.tar.gz", source.parent, filter="data")
-        subprocess.run([*pip, "install", source], check=True, env=os.environ | {"CMAKE_ARGS": _CMAKE_ARGS})
+    if not (_source(interpreter) / "built").exists():
+        source = fetch_source(interpreter, interpreter.parents[1])
+        install = [interpreter, "-m", "pip", "--quiet", "install", source]
+        subprocess.run(install, check=True, env=os.environ | {"CMAKE_ARGS": _CMAKE_ARGS})
         (source / "built").touch()
     return interpreter
+
+
+def fetch_source(interpreter: Path, folder: Path) -> Path:
+    """Unpacks the sdist into `folder`, and downloads it first unless it is there."""
+    source = folder / _SOURCE_NAME
+    if not Path(f"{source}.tar.gz").exists():
+        sdist = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_VERSION}"]
+        subprocess.run([interpreter, "-m", "pip", "--quiet", "download", "--dest", folder, *sdist], check=True)
+    shutil.unpack_archive(f"{source}.tar.gz", folder, filter="data")
+    return source
 
 
 def export(workspace: Workspace, model: Path, name: str) -> Path:
@@ -41,4 +49,4 @@ def export(workspace: Workspace, model: Path, name: str) -> Path:
 
 
 def _source(interpreter: Path) -> Path:
-    return interpreter.parents[1] / f"llama_cpp_python-{_VERSION}"
+    return interpreter.parents[1] / _SOURCE_NAME

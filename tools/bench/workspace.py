@@ -29,7 +29,9 @@ _PEERS = {
     # llm-compressor needs the older compressed-tensors, and transformers loads zero points only with the newer.
     "quantized-models": ["auto-round==0.16.1", "compressed-tensors==0.21.*", "transformers==5.27.1"],
     "optimum-intel": ["optimum-intel==2.2.*", "nncf==3.4.0", "openvino==2026.4.1", "openvino-genai==2026.4.1.0"],
+    "lm-eval": ["lm-eval[api]==0.4.13", "transformers==5.27.1", "onnxruntime-genai==0.18.0"],
 }
+_WITHOUT_TORCH = {"lm-eval"}
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,13 @@ class Workspace:
         if not stamp.exists() or json.loads(stamp.read_text()) != _PEERS[name]:
             venv.create(environment, with_pip=True, clear=True)
             pip = [str(python), "-m", "pip", "--quiet"]
-            subprocess.run([*pip, "install", _TORCH], check=True)
-            subprocess.run([*pip, "install", _TORCH, *_PEERS[name]], check=True)
-            # The torchvision that comes along does not import beside a CPU build of torch.
-            subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
+            if name in _WITHOUT_TORCH:
+                subprocess.run([*pip, "install", *_PEERS[name]], check=True)
+            else:
+                subprocess.run([*pip, "install", _TORCH], check=True)
+                subprocess.run([*pip, "install", _TORCH, *_PEERS[name]], check=True)
+                # The torchvision that comes along does not import beside a CPU build of torch.
+                subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
             stamp.write_text(json.dumps(_PEERS[name]))
         return python
 

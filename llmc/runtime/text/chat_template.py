@@ -13,7 +13,7 @@ from llmc.runtime.text.content_forms import fit_contents
 from llmc.runtime.text.continuation import cut_at_mark, mark_end
 from llmc.runtime.text.messages import Messages, plain_messages
 from llmc.runtime.text.sandbox_process import SandboxProcess
-from llmc.runtime.text.tool_prompt import with_calls_as_text, with_tools_described
+from llmc.runtime.text.tool_prompt import with_calls_as_text, with_results_as_text, with_tools_described
 
 log = logging.getLogger("llmc")
 
@@ -80,7 +80,9 @@ class ChatTemplate:
 
     def _with_tools_shown(self, messages: list[dict[str, Any]], tools: Any, describe: bool) -> list[dict[str, Any]]:
         if describe and not self.mentions("tool_calls"):
-            messages = with_calls_as_text(messages)
+            messages = [with_calls_as_text(message) for message in messages]
+            if not (self.mentions('"tool"') or self.mentions("'tool'")):  # the role
+                messages = with_results_as_text(messages)
         if not tools or self.mentions("tools"):
             return messages
         outcome = "llmc describes them in the system prompt" if describe else "the model does not see them"

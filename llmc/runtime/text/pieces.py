@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from llmc.runtime.text.detokenizer import Detokenizer
@@ -20,11 +20,11 @@ class Piece:
     id: int
     text: str
     logprob: float | None = None
-    top_logprobs: Mapping[int, float] | None = None  # by token id, the likeliest first
+    top_logprobs: Mapping[int, float] | None = field(default=None, hash=False)  # by token id, the likeliest first
     # What the token adds to each part of the reply. Text that may begin a marker comes with a later piece.
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: tuple[dict[str, Any], ...] = ()
+    content: str = field(default="", compare=False)
+    reasoning: str = field(default="", compare=False)
+    tool_calls: tuple[dict[str, Any], ...] = field(default=(), compare=False)
 
 
 class PieceWriter:

@@ -27,21 +27,25 @@ def with_tools_described(messages: list[Message], tools: Tools) -> list[Message]
     return [messages[0] | {"content": f"{_text(messages[0])}\n\n{text}"}, *messages[1:]]
 
 
-def with_calls_as_text(messages: list[Message]) -> list[Message]:
-    """Returns the messages with calls in the assistant's text, and each run of results as one user message."""
+def with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Returns the messages with each run of results as one user message."""
     written: list[Message] = []
     for index, message in enumerate(messages):
         if message["role"] in TOOL_ROLES:
             earlier = [written.pop()["content"]] if index and messages[index - 1]["role"] in TOOL_ROLES else []
             result = f"<tool_response>{_text(message)}</tool_response>"
             message = {"role": "user", "content": "\n".join([*earlier, result])}
-        elif isinstance(calls := message.get("tool_calls"), list):
-            functions = (function_of(call) if isinstance(call, dict) else call for call in calls)
-            lines = [_text(message), *(f"<tool_call>{_json(function)}</tool_call>" for function in functions)]
-            message = {key: value for key, value in message.items() if key != "tool_calls"}
-            message["content"] = "\n".join(filter(None, lines))
         written.append(message)
     return written
+
+
+def with_calls_as_text(message: Message) -> Message:
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    functions = (function_of(call) if isinstance(call, dict) else call for call in calls)
+    lines = [_text(message), *(f"<tool_call>{_json(function)}</tool_call>" for function in functions)]
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, lines))}
 
 
 def _text(message: Message) -> str:

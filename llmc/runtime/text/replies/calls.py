@@ -34,7 +34,7 @@ def typed_calls(written: Any, tools: Tools) -> list[dict[str, Any]]:
     for call in written if isinstance(written, list) and written else [written]:
         function = function_of(call) if isinstance(call, dict) else {}
         name = next((function[key] for key in _NAME_KEYS if key in function), None)
-        arguments = next((function[key] for key in _ARGUMENT_KEYS if key in function), {})
+        arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if key in function), {})
         if isinstance(arguments, str):
             arguments = load_json(arguments)
         if not isinstance(name, str) or name not in schemas or not isinstance(arguments, dict):
