@@ -134,6 +134,11 @@ def test_a_template_without_tools_gets_them_in_the_system_prompt_or_warns(assist
     assert prompt.startswith("<s>s:") and json.dumps(WEATHER["function"]) in prompt
     assert prompt.endswith(f"a:{written(OSLO)}</s>u:<tool_response>snow</tool_response></s>a:")
 
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    plain.replace_file("chat_template.jinja", refusal + CHAT_TEMPLATE)
+    prompt = llmc.load(plain.path).tokenizer.render_chat(ask("Hi"), tools=[WEATHER], describe_tools=True)
+    assert prompt.startswith("<s>u:These functions") and prompt.endswith("\n\nHi</s>a:")
+
 
 def test_the_model_s_own_response_template_reaches_the_bundle(tmp_path):
     source, tokenizer = tiny_model(tmp_path / "source"), tiny_tokenizer()

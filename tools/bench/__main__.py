@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,6 +22,7 @@ from tools.bench import (
     quantizers,
     refusals,
     running,
+    tasks,
 )
 from tools.bench.workspace import MODELS, ROOT, Workspace
 
@@ -31,6 +33,8 @@ SECTIONS = {
     **{f"run-{size}": partial(running.generation_speed, size=size) for size in _BESIDE_PEERS},
     **{f"peer-accuracy-{size}": partial(accuracy.peers, size=size) for size in _BESIDE_PEERS},
     **{f"accuracy-{size}": partial(accuracy.by_method, size=size) for size in MODELS},
+    "tasks-360M": partial(tasks.by_method, size="360M"),
+    "tasks-135M": partial(tasks.by_method, size="135M"),
     "group-sizes": defaults.group_sizes,
     "shapes": defaults.shapes,
     "ladder": long_contexts.ladder,
@@ -73,14 +77,20 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
 @click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
 @click.option("--text", type=_FILE, required=True, help="WikiText-2's test split, in its word-level form.")
 @click.option("--calibration-text", type=_FILE, help="Its validation split.")
+@click.option(
+    "--task-folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Holds arc_easy.jsonl and lambada_1000.jsonl.  [default: the folder of --text]",
+)
+@click.option("--task-limit", type=click.IntRange(2), help="Score only the first items of each task.")
 @click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--folder", type=click.Path(resolve_path=True, path_type=Path), default=ROOT / ".bench")
-def main(sections: tuple[str, ...], text: Path, calibration_text: Path | None, repeats: int, folder: Path) -> None:
+def main(sections: tuple[str, ...], **settings: Any) -> None:
     """Runs the named sections, or all. Each rewrites its table in docs/. Leave the machine idle meanwhile."""
-    if not sections and calibration_text is None:
+    if not sections and settings["calibration_text"] is None:
         raise click.UsageError("The whole benchmark needs --calibration-text too.")
     for name in sections or SECTIONS:
-        SECTIONS[name](Workspace(folder, text, calibration_text, repeats))
+        SECTIONS[name](Workspace(**settings))
 
 
 main()

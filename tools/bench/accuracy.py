@@ -34,13 +34,17 @@ def _calibration_text(workspace: Workspace) -> Path:
     return workspace.calibration_text
 
 
-def by_method(workspace: Workspace, size: str) -> None:
-    model = workspace.model(size)
-    methods = {
+def quantized_forms(size: str) -> dict[str, tuple[object, ...]]:
+    """Returns the export's flags without and with calibration, by their label."""
+    return {
         "A8W4 `rtn`": (*_A8W4, "--method", "rtn"),
         f"A8W4 `gptq`, {_TOKENS[size]:,} tokens": (*_A8W4, "--calibration-tokens", _TOKENS[size]),
-        "A16W8 `rtn`": ("-p", "A16W8", "--no-verify"),
     }
+
+
+def by_method(workspace: Workspace, size: str) -> None:
+    model = workspace.model(size)
+    methods = quantized_forms(size) | {"A16W8 `rtn`": ("-p", "A16W8", "--no-verify")}
     if size == "135M":
         methods["A8W4 `nncf`, on OpenVINO"] = (*_A8W4, "--method", "nncf", "-t", "openvino")
     rows = [[label, *_scored(workspace, f"scored-{size}", model, *flags)] for label, flags in methods.items()]

@@ -40,6 +40,8 @@ class Workspace:
     text: Path  # to score on
     calibration_text: Path | None
     repeats: int
+    task_folder: Path | None = None  # by default, that of `text`
+    task_limit: int | None = None  # how many items of each task are scored
 
     def peer_python(self, name: str) -> Path:
         environment = self.folder / "environments" / name

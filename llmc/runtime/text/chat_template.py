@@ -9,7 +9,7 @@ from typing import Any
 
 from llmc.errors import InputError
 from llmc.runtime.text.chat_options import ChatOptions
-from llmc.runtime.text.content_forms import fit_contents
+from llmc.runtime.text.content_forms import Render, fit_contents
 from llmc.runtime.text.continuation import cut_at_mark, mark_end
 from llmc.runtime.text.messages import Messages, plain_messages
 from llmc.runtime.text.sandbox_process import SandboxProcess
@@ -19,6 +19,7 @@ log = logging.getLogger("llmc")
 
 MAX_SECONDS = 10
 _REMEMBERED_WARNINGS = 100
+_TRIAL_TEXT = "Trial system prompt"
 
 
 class TemplateLimitError(InputError):
@@ -41,7 +42,7 @@ class ChatTemplate:
         """Returns the text of a conversation, with each message's content in a form that the template can show."""
         options = options or ChatOptions()
         given = options.variables()
-        plain = self._with_tools_shown(plain_messages(messages), given["tools"], options.describe_tools)
+        plain = plain_messages(messages)
         for name, value in given.items():
             if name != "tools" and value is not None and not self.mentions(name):
                 self._warn_once(f"The model's chat template does not read {name!r:.40}, so that has no effect.")
@@ -66,6 +67,7 @@ class ChatTemplate:
             rendered, text = attempt(conversation)
             return text if rendered else None
 
+        plain = self._with_tools_shown(plain, given["tools"], options.describe_tools, text_or_none)
         fitted, left_out = fit_contents(plain, text_or_none)
         if field := options.continued_field:
             fitted[-1] = mark_end(fitted[-1], field)
@@ -78,17 +80,22 @@ class ChatTemplate:
             self._warn_once(f"The model's chat template leaves out the content of messages with the role {role!r:.40}.")
         return cut_at_mark(text, field) if field else text
 
-    def _with_tools_shown(self, messages: list[dict[str, Any]], tools: Any, describe: bool) -> list[dict[str, Any]]:
+    def _with_tools_shown(
+        self, messages: list[dict[str, Any]], tools: Any, describe: bool, render: Render
+    ) -> list[dict[str, Any]]:
         if describe and not self.mentions("tool_calls"):
             messages = [with_calls_as_text(message) for message in messages]
             if not (self.mentions('"tool"') or self.mentions("'tool'")):  # the role
                 messages = with_results_as_text(messages)
         if not tools or self.mentions("tools"):
             return messages
-        outcome = "llmc describes them in the system prompt" if describe else "the model does not see them"
-        remedy = "" if describe else " Pass describe_tools=True to put them in the system prompt."
+        outcome = "llmc describes them in the prompt" if describe else "the model does not see them"
+        remedy = "" if describe else " Pass describe_tools=True to put them in the prompt."
         self._warn_once(f"The model's chat template has no place for tools, so {outcome}.{remedy}")
-        return with_tools_described(messages, tools) if describe else messages
+        if not describe:
+            return messages
+        trial = [{"role": "system", "content": _TRIAL_TEXT}, {"role": "user", "content": "?"}]
+        return with_tools_described(messages, tools, takes_system=_TRIAL_TEXT in (render(trial) or ""))
 
     def _warn_once(self, warning: str) -> None:
         if warning not in self._warnings:

@@ -19,9 +19,11 @@ To call one, reply with <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_
 Its result then arrives in <tool_response> tags. If no function helps, answer directly."""
 
 
-def with_tools_described(messages: list[Message], tools: Tools) -> list[Message]:
-    """Returns the messages with the tools at the end of the system prompt."""
+def with_tools_described(messages: list[Message], tools: Tools, takes_system: bool) -> list[Message]:
+    """Returns the messages with the tools at the end of the system prompt, or else before the first message."""
     text = _INSTRUCTIONS.format(tools="\n".join(_json(function_of(tool)) for tool in tools))
+    if not takes_system:
+        return [messages[0] | {"content": f"{text}\n\n{_text(messages[0])}"}, *messages[1:]]
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": f"{_text(messages[0])}\n\n{text}"}, *messages[1:]]

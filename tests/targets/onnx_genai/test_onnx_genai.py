@@ -40,6 +40,18 @@ def test_the_stock_runtime_and_llmc_s_own_match_transformers(tmp_path, family):
     assert stock_reply(model, prompts, 6) == expected
 
 
+def test_the_stock_runtime_gives_every_token_s_logits_on_request(tmp_path):
+    folder, ids = tiny_model(tmp_path / "model"), random_ids(21)
+    options = {"targets": "onnx-genai", "precision": "FP32", "shapes": "8t32c", "all_logits": True}
+    bundle = llmc.export(folder, output=tmp_path / "out", **options)
+    model = genai.Model(str(bundle.path / "onnx-genai"))
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.append_tokens(np.array(ids, np.int32))
+    np.testing.assert_allclose(generator.get_output("logits")[0], reference_logits(folder, ids), atol=2e-5)
+    assert stock_reply(model, [ids], 6) == [reference_greedy(folder, ids, 6, vocab_size=320)]
+    assert [piece.id for piece in llmc.load(bundle).generate(ids, 6)] == reference_greedy(folder, ids, 6)
+
+
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
 
 

@@ -75,6 +75,18 @@ def _gemma(body: str, groups: Groups) -> dict[str, Any]:
     return {"name": groups["name"], "arguments": READERS["json"](body, dialect)}
 
 
+def _minicpm(body: str, groups: Groups) -> dict[str, Any]:
+    argument = r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>'
+    return _tagged_call(groups["name"], body, argument)
+
+
+def _apertus(body: str, groups: Groups) -> list[Any]:
+    calls = read_json_values(body)
+    if not all(isinstance(call, dict) for call in calls):
+        raise ValueError("not a list of objects")
+    return [{"name": name, "arguments": arguments} for call in calls for name, arguments in call.items()]
+
+
 def _python(body: str, groups: Groups) -> list[Any]:
     is_json = regex.match(r"\s*\[?\s*\{", body)
     return read_json_values(body) if is_json else READERS["python-call-list"](body, {})
@@ -88,6 +100,8 @@ _CALLS: tuple[tuple[str, str | None, CallReader], ...] = (
     (r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", _python),  # LFM2
     (rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", _gemma),
     (rf"<function={_NAME}>", "</function>", _named),  # Llama 3.1 and Functionary
+    (rf'<function name="{_NAME}">', "</function>", _minicpm),
+    (r"<\|tools_prefix\|>", r"<\|tools_suffix\|>", _apertus),
     (  # Mistral
         r"\[TOOL_CALLS\]",
         None,
