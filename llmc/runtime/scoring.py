@@ -37,8 +37,9 @@ class PromptScorer:
         self._vocab_size = vocab_size
         self._last = _Scored(None, [])
 
-    def score(self, ids: list[int], alternatives: int) -> list[Piece]:
-        conditions, last = (alternatives, self._decoder.engine.manifest.position_offset(len(ids))), self._last
+    def score(self, ids: list[int], alternatives: int, adapter: str | None) -> list[Piece]:
+        conditions = (alternatives, adapter, self._decoder.engine.manifest.position_offset(len(ids)))
+        last = self._last
         pieces = [Piece(ids[0], "")]
         if last.conditions == conditions and last.pieces[0].id == ids[0]:
             for piece, token in zip(last.pieces[1:], ids[1:], strict=False):
@@ -50,7 +51,7 @@ class PromptScorer:
             for token, row in zip(ids[len(pieces) :], rows, strict=False):
                 pieces.append(scored_piece(token, row, alternatives, self._vocab_size))
 
-        self._decoder.scan(ids, len(pieces) - 1, add)
+        self._decoder.scan(ids, len(pieces) - 1, add, adapter)
         self._last = _Scored(conditions, pieces)
         return pieces
 

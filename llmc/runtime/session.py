@@ -17,6 +17,7 @@ import numpy as np
 
 from llmc.bundle.folder import BundleFolder, read_json_object
 from llmc.errors import InputError
+from llmc.runtime.adapters import check_adapter
 from llmc.runtime.constraints import ConstraintCompiler
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
 from llmc.runtime.engines import find_engine, open_engine
@@ -76,6 +77,7 @@ class Session:
         self.decoder = decoder
         self.context = bundle.manifest.context
         self.vocab_size = bundle.manifest.model.vocab_size
+        self.adapters: Sequence[str] = bundle.manifest.adapter_names
         self._prompts = PromptEncoder(bundle.path, self.vocab_size)
         self.tokenizer = self._prompts.tokenizer
         self._choosable = min(self.tokenizer.vocab_size, self.vocab_size) if self.tokenizer else self.vocab_size
@@ -94,15 +96,10 @@ class Session:
         """Returns whether the session runs the static graphs, rather than the flexible one."""
         return isinstance(self.decoder, StaticDecoder)
 
-    @property
-    def adapters(self) -> Sequence[str]:
-        """Returns the names of the bundle's adapters."""
-        return ()
-
-    def logits(self, token_ids: TokenIds) -> np.ndarray:
+    def logits(self, token_ids: TokenIds, adapter: str | None = None) -> np.ndarray:
         """Returns the float32 logits [len(token_ids), vocab], computed from an empty KV cache."""
         ids = self._prompts.check_ids(token_ids, self.decoder.shapes)
-        return self.decoder.logits(ids, len(ids))
+        return self.decoder.logits(ids, len(ids), adapter)
 
     def generate(
         self,
@@ -133,6 +130,7 @@ class Session:
         continue_final_message: bool | str = False,
         describe_tools: bool = False,
         template: str | None = None,
+        adapter: str | None = None,
     ) -> Generation:
         """Streams the reply to raw text, token ids or chat messages. A setting left out takes the model's default.
 
@@ -146,9 +144,11 @@ class Session:
         special_tokens  keeps special tokens in the text
         repeatable      reuses less of the KV cache, so that the reply does not depend on earlier calls
         tool_choice     `auto`, `none`, `required`, or the name of the tool to call
+        adapter         one of `adapters`; None is the base model
 
         `encode` describes the keywords for the chat template.
         """
+        check_adapter(adapter, self.adapters)
         offered = None if tool_choice == "none" else tools
         chat = ChatOptions(offered, documents, template_args, continue_final_message, describe_tools, template)
         ids, text = self._prompts.encode(prompt, chat, self.decoder.shapes)
@@ -191,6 +191,7 @@ class Session:
             sampler=Sampler(sampling, seed, biases, bans),
             draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
             next_prompt=self._prompts.next_turn(prompt, chat) if looks_ahead and is_chat(prompt) else (),
+            adapter=adapter,
             logprobs=logprobs,
             constraint=constraint,
             repeatable=repeatable,
@@ -218,22 +219,22 @@ class Session:
         documents               objects such as `{"title": ..., "text": ...}`
         template_args           the template's own variables, such as `enable_thinking`
         continue_final_message  leaves the last message open; a string names its field, by default `content`
-        describe_tools          puts the tools in the system prompt, if the template has no place for them
+        describe_tools          puts the tools in the prompt as text, if the template has no place for them
         template                the name of one of the model's other chat templates
         """
         chat = ChatOptions(tools, documents, template_args, continue_final_message, describe_tools, template)
         return self._prompts.encode(prompt, chat, self.decoder.shapes if must_fit else None).ids
 
-    def score(self, prompt: Prompt, logprobs: int = 0) -> list[Piece]:
+    def score(self, prompt: Prompt, logprobs: int = 0, adapter: str | None = None) -> list[Piece]:
         """Returns a piece for each token of the prompt. All but the first have log-probabilities, as in `generate`."""
         _check_count("logprobs", logprobs, least=0)
-        pieces = self._scorer.score(self.encode(prompt, must_fit=True), logprobs)
+        pieces = self._scorer.score(self.encode(prompt, must_fit=True), logprobs, adapter)
         writer = PieceWriter(self.tokenizer, (), special_tokens=True)
         return [written for piece in pieces for written in writer.push(piece)] + writer.finish()
 
-    def prefill(self, prompt: Prompt) -> None:
+    def prefill(self, prompt: Prompt, adapter: str | None = None) -> None:
         """Runs a prompt into the KV cache, so that later prompts that start with it can skip that part."""
-        self.decoder.prefill(self.encode(prompt, must_fit=True))
+        self.decoder.prefill(self.encode(prompt, must_fit=True), adapter=adapter)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached tokens and their state to a file, for `restore`."""

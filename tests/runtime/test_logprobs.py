@@ -6,8 +6,9 @@ from scipy.special import log_softmax
 
 import llmc
 from llmc.errors import InputError
+from tests.support.families import family_model
 from tests.support.models import TOKENIZER_SIZE, reference_logits
-from tests.support.runtime_bundles import export_tiny, greedy_ids, random_ids
+from tests.support.runtime_bundles import export, greedy_ids, random_ids
 
 
 def assert_scores(exported, ids, pieces):
@@ -69,10 +70,12 @@ def test_bad_settings_are_refused_at_the_call(llama, options, cause):
         llmc.load(llama.path).generate([1], **options)
 
 
-@pytest.fixture(scope="module", params=["llama", pytest.param("lfm2", marks=pytest.mark.full)])
+@pytest.fixture(
+    scope="module", params=["llama3", *(pytest.param(name, marks=pytest.mark.full) for name in ("lfm2", "gemma2"))]
+)
 def roomy(request, tmp_path_factory):
-    config = {"layer_types": ["conv", "full_attention"]} if request.param == "lfm2" else {}
-    return export_tiny(tmp_path_factory.mktemp("roomy"), request.param, "16t256c,1t256c", chunks=1, **config)
+    folder = tmp_path_factory.mktemp("roomy")
+    return export(family_model(folder / "source", request.param), folder, "16t64c,1t64c,16t256c,1t256c", chunks=1)
 
 
 def test_a_repeatable_reply_has_the_same_bits_whatever_the_cache_held(roomy, way):
@@ -87,4 +90,6 @@ def test_a_repeatable_reply_has_the_same_bits_whatever_the_cache_held(roomy, way
     greedy_ids(session, prompt[:101], 3)
     assert answer(prompt) == (alone, 0)
     answer([*prompt[:140], 1, 2, 3])
-    assert answer(prompt) == (alone, 128)
+    again, reused = answer(prompt)
+    assert again == alone
+    assert reused == 128 or not session.decoder.engine.target.settings.get("pageable", True)
