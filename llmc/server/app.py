@@ -7,10 +7,10 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Set
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Protocol
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -93,7 +93,7 @@ class _Endpoint:
         with self._worker.place():
             # A thread cannot be cancelled, so the request keeps its place until this ends.
             try:
-                request, job = await run_in_threadpool(self._prepare, body)
+                request, job = await self._worker.prepare(partial(self._prepare, body))
             except Exception as error:
                 raise as_api_error(error) from None
             began = time.perf_counter()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from llmc.runtime.decoders import Decoder
 from llmc.server.errors import ApiError
+
+Result = TypeVar("Result")
 
 
 class _AbandonedError(Exception):
@@ -22,6 +24,8 @@ class Worker:
         self._decoder = decoder
         self._max_queue = max_queue
         self._thread = ThreadPoolExecutor(1, "llmc-model")
+        # With one thread, requests keep their order, and the allocator holds one arena for them instead of many.
+        self._preparer = ThreadPoolExecutor(1, "llmc-requests")
         self._turn = asyncio.Lock()  # first come, first served
         self.requests = 0  # running and waiting
 
@@ -36,6 +40,10 @@ class Worker:
             yield
         finally:
             self.requests -= 1
+
+    async def prepare(self, work: Callable[[], Result]) -> Result:
+        """Runs work that needs no model, so that a bad request is refused without waiting for its turn."""
+        return await asyncio.wrap_future(self._preparer.submit(work))
 
     async def run(self, job: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
         """Yields the job's items once its turn has come. Closing this ends the job at the model's next step."""
