@@ -33,7 +33,7 @@ _COLUMNS = {
     "perplexity": ("lambada_1000", "perplexity"),
 }
 # lm-eval batches by length, so a question's choices share their start only if all the prompts are in one request.
-_ONE_REQUEST = "batch_size=16384,timeout=86400"
+_BATCH = 16_384
 
 
 def by_method(workspace: Workspace, size: str) -> None:
@@ -43,8 +43,8 @@ def by_method(workspace: Workspace, size: str) -> None:
         workspace.export(model, f"tasks-{size}", *flags)
         bundle = workspace.output(f"tasks-{size}")
         with _served(bundle, workspace.output("server.log")) as url:
-            arguments = f"model=llmc,base_url={url}/completions,tokenizer={model},{_ONE_REQUEST}"
-            results = evaluate(workspace, "local-completions", arguments)
+            arguments = f"model=llmc,base_url={url}/completions,tokenizer={model},timeout=86400"
+            results = evaluate(workspace, "local-completions", "--model_args", arguments, "--batch_size", _BATCH)
         rows.append([label, *(_cell(results["results"][task], metric) for task, metric in _COLUMNS.values())])
     questions, passages = (results["n-samples"][task]["effective"] for task in _TASKS)
     note = (
@@ -53,9 +53,9 @@ def by_method(workspace: Workspace, size: str) -> None:
     pages.publish(f"tasks {size}", f"{pages.table([size, *_COLUMNS], rows)}\n\n{note}")
 
 
-def evaluate(workspace: Workspace, back_end: str, arguments: str) -> dict[str, Any]:
+def evaluate(workspace: Workspace, back_end: str, *flags: object) -> dict[str, Any]:
     folder = workspace.output("lm-eval-results", fresh=True)
-    command = [workspace.peer_python("lm-eval"), "-m", "lm_eval", "--model", back_end, "--model_args", arguments]
+    command = [workspace.peer_python("lm-eval"), "-m", "lm_eval", "--model", back_end, *flags]
     command += ["--tasks", ",".join(map(str, _write_tasks(workspace))), "--output_path", folder]
     limit = ["--limit", workspace.task_limit] if workspace.task_limit else []
     measure([*command, *limit], {"HF_DATASETS_CACHE": str(workspace.output("lm-eval-data"))})
