@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from llmc.errors import InputError, UnsupportedError
+from llmc.runtime.schema_keywords import check_keywords
 from llmc.runtime.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -21,9 +22,8 @@ log = logging.getLogger("llmc")
 
 # Given free white space, a small model can write it until the cache is full.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_SCHEMA_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-_SCHEMA_KEYWORDS |= {"pattern", "format", "required", "additionalProperties", "patternProperties"}
 _LONGEST_CAUSE = 300
+MAX_CHARACTERS = 2**18  # of one schema or grammar, which then compiles within about a second
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class ConstraintCompiler:
         """Returns llguidance's list of grammars: a frame in Lark, and the parts that it names."""
         parts: dict[str, dict[str, Any]] = {}
         if allowed.json_schema is not None:
-            parts["answer"] = _from_schema(_checked_schema(allowed.json_schema))
+            parts["answer"] = _from_schema(allowed.json_schema)
         if allowed.grammar is not None:
             parts["answer"] = _from_text(allowed.grammar)
         choices = [f"@{name}" for name in parts]
@@ -130,18 +130,14 @@ class ConstraintCompiler:
         return " ".join(terms)
 
 
-def _checked_schema(schema: Any) -> Mapping[str, Any]:
-    """JSON Schema ignores keys that it does not know, so an example given in its place would allow anything."""
-    if not isinstance(schema, Mapping) or (schema and not schema.keys() & _SCHEMA_KEYWORDS):
-        raise InputError('That is not a JSON schema. Give an object such as {"type": "object", "properties": {...}}.')
-    return schema
-
-
 def _from_schema(schema: Any) -> dict[str, Any]:
     from llguidance import LLMatcher
 
     try:
-        grammars = LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False), defaults=_JSON_LAYOUT)
+        text = json.dumps(schema, allow_nan=False)
+        _check_size(text)
+        check_keywords(schema)
+        grammars = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_LAYOUT)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The JSON schema is not valid: {error}. Correct it.") from error
     return json.loads(grammars)["grammars"][0]
@@ -150,6 +146,7 @@ def _from_schema(schema: Any) -> dict[str, Any]:
 def _from_text(grammar: Any) -> dict[str, Any]:
     from llguidance.gbnf_to_lark import any_to_lark
 
+    _check_size(str(grammar))
     try:
         return {"lark_grammar": any_to_lark(grammar)}
     except Exception as error:  # the converter raises plain Exception
@@ -159,5 +156,13 @@ def _from_text(grammar: Any) -> dict[str, Any]:
         ) from error
 
 
+def _check_size(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"The schema or grammar is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+
+
 def _cause(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:_LONGEST_CAUSE].rstrip(".")
+    cause = matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "")
+    if "coerce_one_of" in cause:  # llguidance's remedy is an option that llmc does not offer
+        return "the choices of a oneOf overlap, which only anyOf allows"
+    return " ".join(cause.split())[:_LONGEST_CAUSE].rstrip(".")

@@ -79,6 +79,13 @@ def test_a_call_can_be_required(session, choice):
     jsonschema.validate(call["function"]["arguments"], PARAMETERS)
 
 
+def test_a_misspelled_keyword_is_named(session, caplog):
+    session.generate("?", json_schema=SCHEMA)
+    assert not caplog.text
+    session.generate("?", json_schema={"properties": {"name": {"title": "Name", "anyOf": [{"maxlength": 5}]}}})
+    assert "no effect: 'maxlength'." in caplog.text
+
+
 def test_a_sentencepiece_vocabulary_with_special_markers(assistant, tmp_path):
     tokens = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁{", "{", *"abcdefghijklmnopqrstuvwxyz"]
     tokens += [f"pad{number}" for number in range(294 - len(tokens))]
@@ -106,6 +113,9 @@ def test_a_sentencepiece_vocabulary_with_special_markers(assistant, tmp_path):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "#/missing"}}, "missing"),
         ({"grammar": "start: other"}, "other"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "only anyOf"),
+        ({"json_schema": {"const": "a" * 2**18}}, "^The schema or grammar is over the limit"),
+        ({"grammar": "a" * 2**19}, "over the limit"),
         ({"grammar": ""}, "grammar"),
         ({"grammar": 'start: "a"', "json_schema": SCHEMA}, "not both"),
     ],

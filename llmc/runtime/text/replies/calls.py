@@ -51,7 +51,8 @@ def _member(schema: Any, key: str) -> Any:
 
 def _types(schema: Any) -> list[Any]:
     declared = _member(schema, "type") or (["object"] if _member(schema, "$ref") else [])
-    choices = [choice for key in ("anyOf", "oneOf") for choice in _member(schema, key) or ()]
+    unions = (_member(schema, key) for key in ("anyOf", "oneOf"))
+    choices = [choice for union in unions if isinstance(union, list | tuple) for choice in union]
     own = list(declared) if isinstance(declared, list | tuple) else [declared]
     return own + [name for choice in choices for name in _types(choice)] + ["null"] * bool(_member(schema, "nullable"))
 
