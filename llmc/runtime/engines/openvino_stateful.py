@@ -21,6 +21,8 @@ MAX_MASKED_SLOTS = 96
 
 
 class StatefulModel:
+    rewinds_exactly = False  # masked slots change the order of attention's sums
+
     def __init__(self, compiled: Any, interface: Interface, context: int) -> None:
         self._request, self._interface = compiled.create_infer_request(), interface
         self.position_offset = 0
