@@ -3,12 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+C_FILES := $(shell find native -name "*.[ch]" -o -name "*.inc")
 
 .PHONY: demo test test-full test-npu lint bench clean
 
 demo: $(VENV)/.plain  ## Export a small model and ask it a question
 	$(BIN)/llmc export $(DEMO_MODEL) -o out -p A8W4 --calibration-tokens 8192 --force
 	$(BIN)/llmc run out "What is the capital of France?" --temperature 0 --max-new-tokens 64
+
+# The tests build the C library with the environment's CMake.
+export PATH := $(abspath $(BIN)):$(PATH)
 
 test: lint  ## Every check that a change must pass
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -24,6 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 bench: $(VENV)/.dev  ## Measure llmc beside its peers: make bench TEXT=test.txt CALIBRATION_TEXT=valid.txt
 	$(BIN)/python -m tools.bench --text "$(TEXT)" --calibration-text "$(CALIBRATION_TEXT)" $(SECTIONS)
@@ -32,12 +37,18 @@ clean:
 	rm -rf $(VENV) .bench out
 
 # torch goes in first, at its pinned version, so that no other package picks one.
-$(VENV)/.plain: pyproject.toml constraints.txt
+$(VENV)/.torch: constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
+	touch $@
+
+# Installing also builds the C library.
+INSTALLED := $(VENV)/.torch pyproject.toml hatch_build.py native/CMakeLists.txt $(C_FILES)
+
+$(VENV)/.plain: $(INSTALLED)
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.plain
+$(VENV)/.dev: $(INSTALLED)
 	$(PIP) --editable ".[all,dev]"
 	touch $@

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import re
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -27,11 +29,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import llmc
 from llmc.errors import QualityError, UnsupportedError
+from llmc.runtime.engines.native.library import kernel_sets
 from tools.tiny_configs import VOCABULARY, tiny_config
 
 DOCUMENT = Path(__file__).parent.parent / "docs" / "models.md"
 START, END = "<!-- table: written by tools/model_table.py -->", "<!-- end of table -->"
-TARGETS = ("onnx", "openvino")
+TARGETS = ("onnx", "openvino", "native")
 SHAPES = ("8t32c", "1t32c")
 TOLERANCE = 2e-4  # of the largest logit
 MAX_PARAMETERS = 50_000_000
@@ -88,13 +91,14 @@ def save_tiny_model(model_type: str, folder: Path) -> tuple[list[int], np.ndarra
 
 
 def largest_error(folder: Path, ids: list[int], expected: np.ndarray) -> float:
-    """Returns the worst over each target, in windows of 8 and token by token. Each export runs its closing check."""
+    """Returns the worst over each target and kernel set, in steps of 8 and of 1. Each export runs its closing check."""
     errors = []
     for shape in SHAPES:
         output = folder.with_name(f"{folder.name}-{shape}")
         llmc.export(folder, output=output, targets=TARGETS, precision="FP32", shapes=shape, chunks=2)
-        for target in TARGETS:
-            errors.append(np.abs(llmc.load(output, target=target).logits(ids) - expected).max())
+        for target, kernels in [("onnx", ""), ("openvino", ""), *(("native", name) for name in kernel_sets())]:
+            with patch.dict(os.environ, LLMC_NATIVE_KERNELS=kernels):
+                errors.append(np.abs(llmc.load(output, target=target).logits(ids) - expected).max())
     return float(np.max(errors) / np.abs(expected).max())
 
 

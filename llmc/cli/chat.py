@@ -12,6 +12,7 @@ import click
 import llmc
 from llmc.cli.common import (
     MAX_PROMPT_BYTES,
+    draft_bundle_option,
     generation_options,
     json_option,
     pop_session_options,
@@ -45,6 +46,7 @@ _LINE_COST = 16  # added per continued line, so that a stream of empty ones also
 @generation_options
 @reply_options
 @session_options
+@draft_bundle_option
 @prompt_cache_option
 @click.option("--stats", is_flag=True, help="Print speed figures after each reply.")
 @json_option

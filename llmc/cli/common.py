@@ -10,10 +10,12 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
+from llmc.errors import InputError
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 MAX_PROMPT_BYTES = 16_000_000
-SESSION_KEYS = ("target", "device", "offload", "threads", "static")
+SESSION_KEYS = ("target", "device", "offload", "threads", "static", "draft_bundle")
 
 # Text from a model or a bundle could control the terminal, so its control characters are shown as visible symbols.
 _CONTROL_PICTURES = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"}
@@ -47,6 +49,10 @@ session_options = option_group(
     click.option("--static", is_flag=True, help="Use the static-shape graphs, even on a CPU."),
 )
 
+draft_bundle_option = click.option(
+    "--draft-bundle", metavar="DIR", help="A smaller model of the same family, which drafts the replies."
+)
+
 # These become the keywords of `Session.generate`.
 generation_options = option_group(
     click.option(
@@ -67,13 +73,15 @@ generation_options = option_group(
         help="End the reply before this text. May be repeated.",
     ),
     click.option(
-        "--draft/--no-draft", default=None, help="Prompt-lookup speculative decoding.  [default: when greedy]"
+        "--draft/--no-draft", default=None, help="Speculative decoding.  [default: when greedy, or with --draft-bundle]"
     ),
     click.option("--adapter", metavar="NAME", help="One of the bundle's LoRA adapters.  [default: the base model]"),
 )
 
 
 def pop_session_options(options: dict[str, Any]) -> dict[str, Any]:
+    if options["draft_bundle"] and options["draft"] is False:
+        raise InputError("--no-draft would leave --draft-bundle unused. Drop one of them.")
     return {key: options.pop(key) for key in SESSION_KEYS}
 
 

@@ -10,6 +10,7 @@ import click
 import llmc
 from llmc.cli.common import (
     MAX_PROMPT_BYTES,
+    draft_bundle_option,
     generation_options,
     json_option,
     pop_session_options,
@@ -34,6 +35,7 @@ from llmc.inputs.textfile import read_stream, read_text
 @generation_options
 @reply_options
 @session_options
+@draft_bundle_option
 @prompt_cache_option
 @click.option("--stats", is_flag=True, help="Print speed figures on standard error.")
 @json_option

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import llmc
-from llmc.cli.common import session_options
+from llmc.cli.common import draft_bundle_option, session_options
 from llmc.errors import InputError
 
 log = logging.getLogger("llmc")
@@ -33,6 +33,7 @@ _PACKAGES = ("jsonschema", "pydantic", "starlette", "uvicorn")
     help="Reuse the KV cache only where that cannot change a reply.  [default: repeatable]",
 )
 @session_options
+@draft_bundle_option
 def command(
     bundle: str,
     host: str,

@@ -47,7 +47,7 @@ class Request:
     stop_ids: Set[int]
     vocab_size: int  # rows beyond the tokenizer's are never chosen
     sampler: Sampler
-    draft: bool
+    drafter: Drafter | None
     next_prompt: Sequence[int] = ()  # a guess at a chat's next turn, whose template may rewrite this one's end
     adapter: str | None = None
     logprobs: int | None = None  # how many alternatives each piece lists
@@ -119,7 +119,7 @@ def _write_reply(
 def _choose_tokens(decoder: Decoder, request: Request, limit: int, stats: Stats) -> Iterator[Piece]:
     ids = list(request.prompt)
     end = len(ids) + limit
-    drafter = Drafter() if request.draft else None
+    drafter = request.drafter
     while len(ids) < end and not _is_complete(request):
         began, known = time.perf_counter() - decoder.load_seconds, len(ids)
         prefill, draft = known == len(request.prompt), []

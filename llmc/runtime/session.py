@@ -20,6 +20,8 @@ from llmc.errors import InputError
 from llmc.runtime.adapters import check_adapter
 from llmc.runtime.constraints import ConstraintCompiler
 from llmc.runtime.decoders import Decoder, FlexibleDecoder, StaticDecoder
+from llmc.runtime.draft_model import ModelDrafter
+from llmc.runtime.drafting import Drafter
 from llmc.runtime.engines import find_engine, open_engine
 from llmc.runtime.generation import Generation, Request
 from llmc.runtime.generation_fields import WARNED_OF, active_fields, describe_ignored
@@ -75,6 +77,7 @@ class Session:
         self.target = target
         self.device = device
         self.decoder = decoder
+        self._draft_decoder: Decoder | None = None
         self.context = bundle.manifest.context
         self.vocab_size = bundle.manifest.model.vocab_size
         self.adapters: Sequence[str] = bundle.manifest.adapter_names
@@ -136,7 +139,7 @@ class Session:
 
         stop            strings that end the reply, and are left out of it
         stop_ids        replaces the model's stop tokens; an empty list ignores them
-        draft           uses prompt-lookup speculative decoding; on by default when decoding is greedy
+        draft           uses speculative decoding; on by default when decoding is greedy, or with a draft bundle
         logit_bias      numbers to add to the logits, by token id
         logprobs        gives each piece its log-probability, and this many of the likeliest tokens
         json_schema     a schema that the answer must fit
@@ -189,7 +192,7 @@ class Session:
             stop_ids=stop_ids,
             vocab_size=self._choosable,
             sampler=Sampler(sampling, seed, biases, bans),
-            draft=self.decoder.draft_step > 1 and (sampling.temperature == 0 if draft is None else draft),
+            drafter=self._drafter(draft, sampling),
             next_prompt=self._prompts.next_turn(prompt, chat) if looks_ahead and is_chat(prompt) else (),
             adapter=adapter,
             logprobs=logprobs,
@@ -236,6 +239,21 @@ class Session:
         """Runs a prompt into the KV cache, so that later prompts that start with it can skip that part."""
         self.decoder.prefill(self.encode(prompt, must_fit=True), adapter=adapter)
 
+    def draft_with(self, small: Session) -> None:
+        """Makes a smaller model with the same vocabulary draft this one's replies."""
+        if self.decoder.draft_step == 1:
+            raise InputError(
+                f"These graphs of the {self.target} target cannot check a draft. Drop --draft-bundle, or run graphs "
+                "that take 2 to 16 tokens a step, as the native target's do."
+            )
+        if self._prompts.require_tokenizer().vocabulary() != small._prompts.require_tokenizer().vocabulary():
+            raise InputError(
+                f"The draft bundle {small.bundle.path} has another vocabulary. Use a smaller model of the same family."
+            )
+        if small.context < self.context:
+            log.warning("The draft bundle holds %d tokens, so it drafts nothing beyond them.", small.context)
+        self._draft_decoder = small.decoder
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached tokens and their state to a file, for `restore`."""
         self.decoder.save(Path(path).expanduser(), self._origin())
@@ -252,6 +270,8 @@ class Session:
     def close(self) -> None:
         """Releases the graphs and the cache."""
         self.decoder.close()
+        if self._draft_decoder:
+            self._draft_decoder.close()
 
     def __enter__(self) -> Session:
         return self
@@ -262,6 +282,13 @@ class Session:
     @cached_property
     def _constraints(self) -> ConstraintCompiler:
         return ConstraintCompiler(self._prompts.require_tokenizer(), self._choosable, self.stop_ids)
+
+    def _drafter(self, wanted: bool | None, sampling: Sampling) -> Drafter | None:
+        if wanted is None:
+            wanted = sampling.temperature == 0 or self._draft_decoder is not None
+        if not wanted or self.decoder.draft_step == 1:
+            return None
+        return ModelDrafter(self._draft_decoder, self._choosable) if self._draft_decoder else Drafter()
 
     def _check_logit_bias(self, given: Mapping[int, float] | None) -> Mapping[int, float]:
         if given is None:

@@ -121,6 +121,9 @@ class Tokenizer:
         for_tools = chat.tools is not None and TOOL_TEMPLATE in self._sources
         return self._template(chat.template or (TOOL_TEMPLATE if for_tools else DEFAULT_TEMPLATE))
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     def to_json(self) -> str:
         return self._backend.to_str()
 

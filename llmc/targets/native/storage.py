@@ -72,8 +72,8 @@ class Matrix:
         values = np.zeros((stop - start, groups * self._group_size), np.int8)
         values[:, : self.columns] = integers.numpy()
         if weight.bits == 4:
-            runs = (values + 8).view("<u4").reshape(len(values), -1, 2)
-            runs = runs[..., 0] | runs[..., 1] << 4
+            fours = (values + 8).view("<u4").reshape(len(values), -1, 2)
+            runs: np.ndarray = fours[..., 0] | fours[..., 1] << 4
         else:
             runs = values.view("<u4")
         headers = [scales, *([weight.read_zero_points(start, stop)] if weight.grid.zero_points else [])]

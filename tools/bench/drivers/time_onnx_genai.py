@@ -8,11 +8,11 @@ import onnxruntime_genai as genai
 
 config = genai.Config(sys.argv[1])
 config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": int(sys.argv[2])}}}}))
-model = genai.Model(config)
+model, context = genai.Model(config), int(sys.argv[3]) if sys.argv[3:] else 1024
 for line in sys.stdin:
     prompt, count = json.loads(line)
     parameters = genai.GeneratorParams(model)
-    parameters.set_search_options(max_length=1024, min_length=len(prompt) + count, do_sample=False)
+    parameters.set_search_options(max_length=context, min_length=len(prompt) + count, do_sample=False)
     generator = genai.Generator(model, parameters)
     began, times = time.perf_counter(), []
     generator.append_tokens(prompt)
