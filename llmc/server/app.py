@@ -16,7 +16,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from llmc.runtime.session import Session
 from llmc.server import requests
@@ -86,6 +86,22 @@ class _Endpoint:
         self._served, self._worker, self._body, self._job = served, worker, body, job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            await self._handle(scope, receive, noting)
+        except asyncio.CancelledError:  # only a shutdown does this, and uvicorn would print a traceback
+            stopping = ApiError("The server is shutting down. Send the request again once it is back.", 503)
+            if not begun:
+                raise stopping from None
+            await send({"type": "http.response.body", "body": event(stopping.body)})
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await read_body(Request(scope, receive))
         except ClientDisconnect:

@@ -1,5 +1,6 @@
 """Who may use the server, how much they may send, and what happens when they leave."""
 
+import signal
 import socket
 import time
 
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 
 from llmc.cli.main import main
 from llmc.server.access import MAX_BODY_BYTES
+from tests.support.serving import serving
 
 # Some minutes of work.
 LONG = {"prompt": [[1]] * 8, "n": 128, "max_tokens": 1000, "ignore_eos": True, "temperature": 1}
@@ -79,6 +81,17 @@ def test_the_queue_is_bounded_and_clients_that_leave_stop_their_work(server, str
     began = time.monotonic()
     assert server.fetch("/v1/completions", {"prompt": "a"})[0] == 200
     assert time.monotonic() - began < 10
+
+
+def test_ctrl_c_tells_the_clients_that_are_left(assistant, tmp_path):
+    with serving(assistant.path, tmp_path) as server:
+        streaming = server.send("/v1/completions", LONG | {"stream": True}).getresponse()
+        waiting = server.send("/v1/completions", LONG)
+        server.wait_for_requests(2)
+        server.process.send_signal(signal.SIGINT)
+        assert b"shutting down" in streaming.read().splitlines()[-2]
+        assert waiting.getresponse().status == 503
+        assert server.process.wait(30) == 130
 
 
 def test_a_port_in_use_is_a_plain_error(assistant):

@@ -59,4 +59,4 @@ def test_each_client_gets_the_reply_that_it_gets_alone_and_memory_stays_level(as
         warm = resident_after(range(len(alone)))
         last = resident_after(range(REQUESTS))
     print(f"{target}: {warm:.1f} MiB before {REQUESTS} requests, and {last:.1f} MiB after")
-    assert last - warm < 8
+    assert last - warm < 3
