@@ -8,11 +8,11 @@
 #include <stdatomic.h>
 #include <time.h>
 
-enum {
-    SPINS_BEFORE_YIELD = 512,
-    // Long enough to bridge the app's sampling between two steps.
-    NANOSECONDS_BEFORE_SLEEP = 2000000,
-};
+enum { SPINS_BETWEEN_CHECKS = 64 };
+
+// In nanoseconds. An idle thread soon offers its core to others, and sleeps only after the app has had time to sample a
+// token. The caller offers its own later, since the item that it waits for is most likely running.
+enum { IDLE_BEFORE_YIELD = 20000, IDLE_BEFORE_SLEEP = 2000000, WAIT_BEFORE_YIELD = 300000 };
 
 // Each thread works through its own range from the front, so that it reads weights in order. Then it takes from the
 // back of the others'.
@@ -59,10 +59,22 @@ static size_t work(pool *pool, size_t self) {
     return done;
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+typedef struct {
+    size_t spins;
+    int64_t since;
+} spinner;
+
+// Pauses briefly. Every few calls it returns the nanoseconds spent spinning, and else 0.
+static int64_t spin(spinner *state) {
+    pause_briefly();
+    if (++state->spins % SPINS_BETWEEN_CHECKS)
+        return 0;
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    int64_t now = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+    if (state->spins == SPINS_BETWEEN_CHECKS)
+        state->since = now;
+    return now - state->since;
 }
 
 static void sleep_until_needed(worker *self) {
@@ -84,20 +96,14 @@ static void wake_all(pool *pool) {
 }
 
 static void wait_for_work(worker *self) {
-    int64_t since = 0;
-    for (size_t spins = 1; is_empty(atomic_load_explicit(&self->range, memory_order_relaxed)); spins++) {
-        pause_briefly();
-        if (spins % SPINS_BEFORE_YIELD)
-            continue;
-        if (self->pool->stopping)
-            return;
-        if (!since)
-            since = nanoseconds();
-        if (nanoseconds() - since < NANOSECONDS_BEFORE_SLEEP) {
-            sched_yield();
-        } else {
+    spinner idle = {0};
+    while (is_empty(atomic_load_explicit(&self->range, memory_order_relaxed)) && !self->pool->stopping) {
+        int64_t waited = spin(&idle);
+        if (waited > IDLE_BEFORE_SLEEP) {
             sleep_until_needed(self);
-            since = 0;
+            idle = (spinner){0};
+        } else if (waited > IDLE_BEFORE_YIELD) {
+            sched_yield();
         }
     }
 }
@@ -135,11 +141,9 @@ void pool_run(pool *pool, pool_task *task, const void *context, size_t first, si
     if (pool->sleepers)
         wake_all(pool);
     size_t left = items - work(pool, 0);
-    for (size_t spins = 1; atomic_load_explicit(&pool->finished, memory_order_acquire) != left; spins++) {
-        pause_briefly();
-        if (spins % SPINS_BEFORE_YIELD == 0)
+    for (spinner waiting = {0}; atomic_load_explicit(&pool->finished, memory_order_acquire) != left;)
+        if (spin(&waiting) > WAIT_BEFORE_YIELD)
             sched_yield();
-    }
 }
 
 pool *pool_start(size_t threads) {

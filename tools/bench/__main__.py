@@ -15,6 +15,7 @@ from tools.bench import (
     devices,
     executorch_llm,
     exporting,
+    headlines,
     intel,
     long_contexts,
     mixtures,
@@ -97,6 +98,7 @@ def main(sections: tuple[str, ...], **settings: Any) -> None:
         raise click.UsageError("The whole benchmark needs --calibration-text too.")
     for name in sections or SECTIONS:
         SECTIONS[name](Workspace(**settings))
+    headlines.write()
 
 
 main()

@@ -12,7 +12,7 @@ from tools.bench import pages
 from tools.bench.running import Driver, start_driver
 from tools.bench.workspace import Workspace
 
-TARGETS = ("onnx", "openvino")
+TARGETS = ("native", "onnx", "openvino")
 _SIZE, _RANK = "360M", 16
 _PROMPT, _REPLY = 64, 32
 

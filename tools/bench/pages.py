@@ -40,13 +40,26 @@ def hardware() -> str:
     return f"{psutil.cpu_count()} cores of {name[1] if name else platform.processor()}{vectors}, {memory:.0f} GiB"
 
 
-def publish(block: str, text: str) -> None:
+def _pattern(block: str) -> re.Pattern[str]:
+    return re.compile(rf"(<!-- bench: {re.escape(block)} -->\n)(.*?)(<!-- end -->)", re.DOTALL)
+
+
+def replace_block(page: Path, block: str, text: str) -> None:
     """Replaces what stands between `<!-- bench: BLOCK -->` and `<!-- end -->`."""
-    pattern = re.compile(rf"(<!-- bench: {re.escape(block)} -->\n).*?(<!-- end -->)", re.DOTALL)
+    if _pattern(block).search(before := page.read_text()):
+        page.write_text(_pattern(block).sub(lambda match: f"{match[1]}{text}\n{match[3]}", before))
+
+
+def publish(block: str, text: str) -> None:
     print(f"\n{block}\n{text}\n", flush=True)
     for page in DOCS.rglob("*.md"):
-        if pattern.search(before := page.read_text()):
-            page.write_text(pattern.sub(lambda match: f"{match[1]}{text}\n\nOn {hardware()}.\n{match[2]}", before))
+        replace_block(page, block, f"{text}\n\nOn {hardware()}.")
+
+
+def read_table(block: str) -> list[list[str]]:
+    """Returns the cells of a published table, row by row."""
+    text = next(match[2] for page in DOCS.rglob("*.md") if (match := _pattern(block).search(page.read_text())))
+    return [[cell.strip() for cell in line[1:-1].split("|")] for line in text.splitlines() if line.startswith("|")]
 
 
 def bar_chart(name: str, title: str, panels: Mapping[str, Mapping[str, float]]) -> None:
