@@ -3,13 +3,11 @@ cmake_minimum_required(VERSION 3.21)
 project(llmc LANGUAGES C)
 
 option(LLMC_WERROR "Treat warnings as errors" OFF)
+option(LLMC_COMPACT "Do not unroll the kernels: slower, but quick to build with a sanitizer" OFF)
 option(LLMC_TESTS "Build the tests and the example" OFF)
 
 if(NOT CMAKE_C_COMPILER_ID MATCHES "GNU|Clang" OR CMAKE_C_COMPILER_FRONTEND_VARIANT STREQUAL "MSVC")
   message(FATAL_ERROR "llmc's runtime needs GCC or Clang, with POSIX threads. On Windows, use MinGW-w64.")
-endif()
-if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
 endif()
 
 add_library(llmc
@@ -23,6 +21,9 @@ if(processor MATCHES "x86_64|amd64")
   target_sources(llmc PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
   set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(src/kernels/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
+  if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU") # it cannot align the stack for these registers
+    target_compile_options(llmc PRIVATE -Wa,-muse-unaligned-vector-move)
+  endif()
 elseif(processor MATCHES "aarch64|arm64")
   target_sources(llmc PRIVATE src/kernels/dotprod.c)
   set_source_files_properties(src/kernels/dotprod.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
@@ -34,6 +35,8 @@ target_include_directories(llmc PUBLIC include)
 # The same bits need each operation to be rounded as it is written.
 target_compile_options(llmc PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)
 target_compile_options(llmc PRIVATE -Wall -Wextra -Wpedantic $<$<BOOL:${LLMC_WERROR}>:-Werror>)
+# Unoptimized kernels would be unusably slow, so an app's debug build optimizes them too.
+target_compile_options(llmc PRIVATE "$<IF:$<BOOL:${LLMC_COMPACT}>,-O1;-DLLMC_COMPACT,-O3>")
 find_package(Threads REQUIRED)
 target_link_libraries(llmc PRIVATE Threads::Threads m)
 

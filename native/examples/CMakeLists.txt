@@ -3,9 +3,6 @@ cmake_minimum_required(VERSION 3.21)
 project(generate LANGUAGES C)
 
 set(LLMC_NATIVE "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "llmc's native folder")
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
-endif()
 
 add_subdirectory("${LLMC_NATIVE}" llmc)
 add_executable(generate generate.c)

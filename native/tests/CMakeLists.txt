@@ -22,5 +22,5 @@ if(LLMC_EMULATE_AVX512)
   target_compile_definitions(llmc PRIVATE LLMC_EMULATE_AVX512)
   target_include_directories(llmc PRIVATE .)
   set_source_files_properties(../src/kernels/avx512.c TARGET_DIRECTORY llmc
-    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-O1;-Wno-psabi;-Wno-pedantic")
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-O1;-DLLMC_COMPACT;-Wno-psabi;-Wno-pedantic")
 endif()

@@ -53,9 +53,3 @@ static inline float _mm512_reduce_max_ps(__m512 x) {
         lanes[0] = lanes[lane] > lanes[0] ? lanes[lane] : lanes[0];
     return lanes[0];
 }
-
-// Inlining every emulated instruction would take the compiler minutes.
-#undef ALWAYS_INLINE
-#undef UNROLL
-#define ALWAYS_INLINE static inline
-#define UNROLL

@@ -14,8 +14,8 @@ from tests.support.models import tiny_model
 
 NATIVE = Path(__file__).parents[2] / "native"
 
-_SANITIZED = "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_C_COMPILER=clang"
-_ADDRESSES = "-DCMAKE_C_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -DLLMC_ADDRESS_SANITIZER"
+_SANITIZED = "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_C_COMPILER=clang", "-DLLMC_COMPACT=ON"
+_ADDRESSES = "-DCMAKE_C_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all -DLLMC_ADDRESS_SANITIZER"
 _ARM = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc"
 _WINDOWS = "-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_SYSTEM_PROCESSOR=AMD64", "-DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc"
 _STATIC = "-DCMAKE_EXE_LINKER_FLAGS=-static"
@@ -24,7 +24,7 @@ _STATIC = "-DCMAKE_EXE_LINKER_FLAGS=-static"
 BUILDS = {
     "plain": (["cc"], [], []),
     "address": (["clang"], [*_SANITIZED, _ADDRESSES, "-DLLMC_FUZZER=ON"], []),
-    "thread": (["clang"], [*_SANITIZED, "-DCMAKE_C_FLAGS=-O1 -fsanitize=thread"], ["setarch", "-R"]),
+    "thread": (["clang"], [*_SANITIZED, "-DCMAKE_C_FLAGS=-fsanitize=thread"], ["setarch", "-R"]),
     "emulated-avx512": (["/usr/include/simde"], ["-DLLMC_EMULATE_AVX512=ON", "-DBUILD_SHARED_LIBS=ON"], []),
     "arm": (["aarch64-linux-gnu-gcc", "qemu-aarch64"], [*_ARM, _STATIC], ["qemu-aarch64", "-cpu", "cortex-a76"]),
     "windows": (["x86_64-w64-mingw32-gcc", "wine"], [*_WINDOWS, _STATIC], ["wine"]),

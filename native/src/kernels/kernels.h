@@ -11,8 +11,13 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#if defined(LLMC_COMPACT)
+#define ALWAYS_INLINE static inline
+#define UNROLL
+#else
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 enum {
     PREFETCH_DISTANCE = 2048, // bytes

@@ -1,5 +1,6 @@
 // The kernels in plain C. They define each vector operation, and are the reference for the other sets.
 
+#define LLMC_COMPACT 1 // nothing here fits in registers, so unrolling would gain nothing
 #include "kernels.h"
 
 #include "../numbers.h"
@@ -12,6 +13,21 @@ enum { TILE_INPUTS = 1, TILE_VECTORS = 1 };
 typedef struct {
     float lane[LANES];
 } vf;
+
+#if defined(__MINGW32__)
+// MinGW's fmaf rounds more than once. A double that is rounded to odd gives the right float.
+static float exact_fmaf(float a, float b, float c) {
+    double product = (double)a * b, sum = product + c, from_c = sum - product;
+    double error = (product - (sum - from_c)) + (c - from_c);
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if ((error > 0 || error < 0) && bits % 2 == 0)
+        bits = (error > 0) == (sum > 0) ? bits + 1 : bits - 1;
+    memcpy(&sum, &bits, sizeof sum);
+    return (float)sum;
+}
+#define fmaf exact_fmaf
+#endif
 
 #define EACH_LANE(formula)                                                                                             \
     vf result;                                                                                                         \
@@ -113,12 +129,6 @@ static vf vi_finish(vi dots, bool wide) {
     (void)wide;
     EACH_LANE((float)dots.lane[i]);
 }
-
-// Nothing here fits in registers, so unrolling would only make the library larger.
-#undef UNROLL
-#undef ALWAYS_INLINE
-#define UNROLL
-#define ALWAYS_INLINE static
 
 #include "floats.inc"
 #include "integers.inc"
