@@ -107,15 +107,22 @@ size_t usable_processors(void) {
 
 #include <xmmintrin.h>
 
-enum { MASKED_EXCEPTIONS = 0x1F80, FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40 };
+enum { MASKED_EXCEPTIONS = 0x1F80, FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40, X87_FULL_PRECISION = 0x37F };
 
+// MinGW's maths library computes on the x87 unit, whose precision differs between a program's threads.
 uint64_t enter_float_mode(void) {
-    uint64_t previous = _mm_getcsr();
-    _mm_setcsr(MASKED_EXCEPTIONS | FLUSH_RESULTS | FLUSH_INPUTS);
+    uint16_t x87;
+    __asm__ volatile("fnstcw %0" : "=m"(x87));
+    uint64_t previous = (uint64_t)x87 << 32 | _mm_getcsr();
+    leave_float_mode((uint64_t)X87_FULL_PRECISION << 32 | MASKED_EXCEPTIONS | FLUSH_RESULTS | FLUSH_INPUTS);
     return previous;
 }
 
-void leave_float_mode(uint64_t previous) { _mm_setcsr((unsigned)previous); }
+void leave_float_mode(uint64_t previous) {
+    uint16_t x87 = (uint16_t)(previous >> 32);
+    __asm__ volatile("fldcw %0" : : "m"(x87));
+    _mm_setcsr((uint32_t)previous);
+}
 
 #elif defined(__aarch64__)
 

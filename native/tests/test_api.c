@@ -131,15 +131,21 @@ static void test_refusals(void) {
     llmc_close(model);
 }
 
+static double processor_seconds(void) {
+    struct timespec used;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return (double)used.tv_sec + (double)used.tv_nsec * 1e-9;
+}
+
 static void test_idle_threads_sleep(void) {
     llmc_model *model = open_with(4, NULL);
     follow(model, length, 1000);
     struct timespec pause = {.tv_nsec = 100000000};
     bool slept = false;
     for (int attempt = 0; attempt < 50 && !slept; attempt++) {
-        clock_t before = clock();
+        double before = processor_seconds();
         nanosleep(&pause, NULL);
-        slept = clock() - before < CLOCKS_PER_SEC / 500;
+        slept = processor_seconds() - before < 0.002;
     }
     CHECK(slept && llmc_go_back(model, 0) == LLMC_OK);
     follow(model, length, 1000);

@@ -120,6 +120,12 @@ static float exponentiate(const float *x, size_t count, float *out, float *large
     return lane_sum(sum);
 }
 
+static void add_faded(const float *kept, const float *faded, float exponent, float *out, size_t count) {
+    vf factor = vf_exp(vf_set(exponent));
+    for (size_t at = 0; at < count; at += LANES)
+        vf_store(out + at, vf_fma(vf_load(faded + at), factor, vf_load(kept + at)));
+}
+
 static void narrow(const float *x, size_t count, element_type type, float scale, void *out) {
     if (type == TYPE_FLOAT32) {
         memcpy(out, x, count * sizeof(float));

@@ -223,5 +223,5 @@ static void multiply_integers(const matrix *weights, const uint8_t *panel, const
 }
 
 #define KERNEL_SET(name)                                                                                               \
-    {name,     round_spans, multiply_integers, multiply_floats, finish_panel,                                          \
-     activate, normalize,   exponentiate,      narrow,          recur}
+    {name,      round_spans,  multiply_integers, multiply_floats, finish_panel, activate,                              \
+     normalize, exponentiate, add_faded,         narrow,          recur}

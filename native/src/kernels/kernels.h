@@ -79,6 +79,8 @@ typedef struct {
                       float *out);
     // Writes exp(x - largest), and returns the sum of that.
     float (*exponentiate)(const float *x, size_t count, float *out, float *largest);
+    // out = kept + faded * exp(exponent), for whole vectors.
+    void (*add_faded)(const float *kept, const float *faded, float exponent, float *out, size_t count);
     void (*narrow)(const float *x, size_t count, element_type type, float scale, void *out);
     void (*recur)(const recurrence *update);
 } kernel_set;

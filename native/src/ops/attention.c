@@ -233,20 +233,20 @@ static void start_softmax(const attention_task *task, const query *own, float *t
     }
 }
 
-static void merge_softmax(float *total, const float *part, size_t size) {
+static void merge_softmax(const attention_task *task, float *total, const float *part) {
+    size_t size = task->value_size;
     if (part[size + TOTAL_WEIGHT] == 0)
         return;
     if (total[size + TOTAL_WEIGHT] == 0) {
         memcpy(total, part, softmax_size(size) * sizeof(float));
         return;
     }
-    float rise = part[size + LARGEST_SCORE] - total[size + LARGEST_SCORE];
-    float old = rise > 0 ? expf(-rise) : 1, new = rise > 0 ? 1 : expf(rise);
-    for (size_t index = 0; index < size; index++)
-        total[index] = total[index] * old + part[index] * new;
-    total[size + TOTAL_WEIGHT] = total[size + TOTAL_WEIGHT] * old + part[size + TOTAL_WEIGHT] * new;
-    if (rise > 0)
-        total[size + LARGEST_SCORE] = part[size + LARGEST_SCORE];
+    const float *high = part[size + LARGEST_SCORE] > total[size + LARGEST_SCORE] ? part : total;
+    const float *low = high == part ? total : part;
+    float largest = high[size + LARGEST_SCORE];
+    task->running.now->model->kernels->add_faded(high, low, low[size + LARGEST_SCORE] - largest, total,
+                                                 softmax_size(size));
+    total[size + LARGEST_SCORE] = largest;
 }
 
 static void finish_softmax(const attention_task *task, const query *own, const float *total) {
@@ -270,7 +270,7 @@ static void run_chunk(const void *context, size_t item, size_t thread) {
             size_t rows = smaller(PRODUCT_ROWS, count - first);
             if (attend(task, list + first, own.queries + first * size, rows, segment, own.scores, own.parts, stride))
                 for (size_t row = 0; row < rows; row++)
-                    merge_softmax(own.totals + (first + row) * stride, own.parts + row * stride, task->value_size);
+                    merge_softmax(task, own.totals + (first + row) * stride, own.parts + row * stride);
         }
     }
     for (size_t index = 0; index < count; index++)
@@ -301,7 +301,7 @@ static void merge_segments(const void *context, size_t head, size_t thread) {
     query own = {.token = now->first, .head = head};
     start_softmax(task, &own, total);
     for (size_t segment = 0; segment < task->segments; segment++)
-        merge_softmax(total, parts + segment * stride, task->value_size);
+        merge_softmax(task, total, parts + segment * stride);
     finish_softmax(task, &own, total);
 }
 

@@ -62,11 +62,11 @@ def test_other_processors_kernels_pass_the_op_suite(built, tmp_path, monkeypatch
 @full
 @pytest.mark.parametrize(("name", "kernels"), OTHER_KERNELS[:2])
 @pytest.mark.parametrize("model", MODELS)
-def test_other_processors_kernels_give_this_ones_logits(exported, built, name, kernels, model):
-    """Within one segment of attention, since merging two takes an exponential from the system's own library."""
-    ids = random_ids(61)
+def test_other_processors_kernels_give_this_ones_bits(exported, built, name, kernels, model):
+    ids = random_ids(271)
     found, expected = built(name).logits(model_file(exported(model)), kernels, ids, 15), llmc.load(exported(model))
-    np.testing.assert_allclose(found, expected.logits(ids), rtol=0, atol=0 if name != "arm" else 1e-5)
+    uses_maths_library = name == "arm" and model in ("delta-net", "mamba-2")
+    np.testing.assert_allclose(found, expected.logits(ids), rtol=0, atol=1e-5 if uses_maths_library else 0)
 
 
 @full
