@@ -31,7 +31,8 @@ def text() -> str:
             f"float model. In 4 bits,\n  [Granite's mixture](docs/mixtures-and-hybrids.md#results) has {mixture}, "
             f"where llama.cpp's Q4_0 has {q4_0}.",
             f"- **[Generation](docs/targets/native.md#figures):** on `native`, SmolLM2-135M decodes {decode} times and "
-            f"prefills {prefill} times as fast as on\n  the fastest of llama.cpp, onnxruntime-genai and OpenVINO GenAI.",
+            f"prefills {prefill} times as fast as on\n  "
+            "the fastest of llama.cpp, onnxruntime-genai and OpenVINO GenAI.",
         ]
     )
 
