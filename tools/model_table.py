@@ -96,7 +96,7 @@ def largest_error(folder: Path, ids: list[int], expected: np.ndarray) -> float:
     for shape in SHAPES:
         output = folder.with_name(f"{folder.name}-{shape}")
         llmc.export(folder, output=output, targets=TARGETS, precision="FP32", shapes=shape, chunks=2)
-        for target, kernels in [("onnx", ""), ("openvino", ""), *(("native", name) for name in kernel_sets())]:
+        for target, kernels in ((x, name) for x in TARGETS for name in (kernel_sets() if x == "native" else [""])):
             with patch.dict(os.environ, LLMC_NATIVE_KERNELS=kernels):
                 errors.append(np.abs(llmc.load(output, target=target).logits(ids) - expected).max())
     return float(np.max(errors) / np.abs(expected).max())

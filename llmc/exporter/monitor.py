@@ -92,7 +92,7 @@ class Monitor(Progress):
     def _sample(self, children: int = 0) -> None:
         """Records the memory in use, or the kernel's high-water mark if that rose.
 
-        Sampling alone would miss a peak inside native code that holds the GIL.
+        Sampling alone would miss a peak inside C code that holds the GIL.
         """
         with self._sampling:
             before, self._high_water = self._high_water, peak_memory() or 0

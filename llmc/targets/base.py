@@ -158,7 +158,7 @@ class Target(ABC):
         return self.engine_memory(stage)
 
     def streaming_memory(self, body: Stage) -> int | None:
-        """Returns the bytes for `Engine.load_flexible_lean`, without state, if that streams the weights."""
+        """Returns the bytes for `Engine.load_flexible_lean`, without state, if it holds only what is in use."""
         return None
 
     def checking_seconds(self, program: Program) -> float:

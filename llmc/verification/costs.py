@@ -62,8 +62,10 @@ def whole_memory(item: Lowered) -> int:
         if weight not in tables
     )
     logits = 2 * _FLOAT * min(widest.count, whole_rows(item)) * sum(head.output.size for head in heads)
-    engine = item.target.streaming_memory(body) or item.target.engine_memory(body) + ends
-    return _FIXED + engine + _cache_memory(body.graph, item) + logits
+    if streaming := item.target.streaming_memory(body):
+        used = sum(state.elements(MOST_TOKENS) for node in body.graph for state in node.states)
+        return _FIXED + streaming + _FLOAT * used + logits
+    return _FIXED + item.target.engine_memory(body) + ends + _cache_memory(body.graph, item) + logits
 
 
 def _static_memory(item: Lowered) -> int:

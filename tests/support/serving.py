@@ -13,7 +13,8 @@ import openai
 
 KEY = "secret"
 _MAIN = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 sys.modules.update(dict.fromkeys(["torch", "transformers", "safetensors", "onnx"]))
 from llmc.cli.main import main
 main()
