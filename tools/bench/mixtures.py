@@ -18,6 +18,8 @@ from tools.bench.workspace import DRIVERS, Workspace, folder_megabytes
 
 Runner = tuple[Path | str, str, Path]  # an interpreter, a driver and its model
 
+_HEADS = {"qwen3.5": (), "qwen3.5-head4": ("--override", "lm_head=int4")}
+
 
 def granite(workspace: Workspace) -> None:
     model = workspace.model("granite")
@@ -48,27 +50,28 @@ def granite_speed(workspace: Workspace) -> None:
 
 def hybrid_speed(workspace: Workspace) -> None:
     model, python = workspace.random_model("qwen3.5-0.8b", 24), workspace.peer_python("onnxruntime-genai")
-    ours, theirs = workspace.output("qwen3.5"), workspace.output("builder-qwen3.5")
+    theirs = workspace.output("builder-qwen3.5")
     if not (theirs / "genai_config.json").exists():
         measure([python, DRIVERS / "wrap_qwen3_5.py", model, wrapped := workspace.output("wrapped", fresh=True)])
         workspace.peer_export("onnxruntime-genai", wrapped, theirs.name, "--extra_options", "exclude_embeds=false")
-    if not ours.exists():
-        workspace.export(model, ours.name, *DATA_FREE)
-    rows = _speeds(workspace, [(sys.executable, "time_llmc.py", ours), (python, "time_onnx_genai.py", theirs)])
-    sizes = [folder_megabytes(folder) for folder in (ours, theirs)]
-    rows.append(["MB", *(f"{size:,.0f}" for size in sizes), f"{sizes[0] / sizes[1]:.2f}"])
-    pages.publish(
-        "hybrid speed", pages.table(["Qwen3.5-0.8B's size", "llmc", "onnxruntime-genai", "llmc over peer"], rows)
-    )
+    for name, flags in _HEADS.items():
+        if not workspace.output(name).exists():
+            workspace.export(model, name, *DATA_FREE, *flags)
+    ours = [(sys.executable, "time_llmc.py", workspace.output(name)) for name in _HEADS]
+    rows = _speeds(workspace, [*ours, (python, "time_onnx_genai.py", theirs)])
+    rows.append(["MB", *(f"{folder_megabytes(x):,.0f}" for x in (*map(workspace.output, _HEADS), theirs)), "", ""])
+    header = ["llmc", "with a 4-bit head", "onnxruntime-genai", "llmc over peer", "with a 4-bit head"]
+    pages.publish("hybrid speed", pages.table(["Qwen3.5-0.8B's size", *header], rows))
 
 
 def _speeds(workspace: Workspace, runners: Sequence[Runner]) -> list[list[str]]:
+    """The peer is the last runner."""
     with ExitStack() as stack:
         drivers = [stack.enter_context(start_driver(*runner)) for runner in runners]
         rounds = np.array([timed_round(seed, *drivers) for seed in range(workspace.repeats + 3)])[1:]
     return [
-        [label, *(f"{np.median(rates):,.1f}" for rates in pair), pages.ratios(*pair)]
-        for label, pair in zip(("prefill, tokens/s", "decode, tokens/s"), rounds.T.tolist(), strict=False)
+        [label, *(f"{np.median(rates):,.1f}" for rates in each), *(pages.ratios(x, each[-1]) for x in each[:-1])]
+        for label, each in zip(("prefill, tokens/s", "decode, tokens/s"), rounds.T.tolist(), strict=False)
     ]
 
 
