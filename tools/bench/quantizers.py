@@ -92,7 +92,8 @@ def imports(workspace: Workspace) -> None:
 def gpt_oss(workspace: Workspace) -> None:
     model = workspace.random_model("gpt-oss-20b", 2)
     run = workspace.export(model, "gpt-oss", "-p", "A8W4", "--calibration-tokens", 2048, cold=True)
-    pages.publish("gpt-oss", pages.table(MEMORY_HEADER, [memory_row("gpt-oss-20b's width, 2 layers, MXFP4", run)]))
+    label, _, *memory = memory_row("gpt-oss-20b's width, 2 layers, MXFP4", run)
+    pages.publish("gpt-oss", pages.table([MEMORY_HEADER[0], *MEMORY_HEADER[2:]], [[label, *memory]]))
 
 
 def _row(label: str, run: Measurement, divergences: list[float]) -> list[str]:
