@@ -45,6 +45,12 @@ def flexible_step(shapes: Sequence[Shape]) -> int:
     return widest if widest > 1 else DEFAULT_STEP
 
 
+def flexible_limits(shapes: Sequence[Shape]) -> Shape:
+    """Returns the widest step and the KV cache of a model that is written as one graph."""
+    context = max(shape.cache for shape in shapes)
+    return Shape(min(flexible_step(shapes), context), context)
+
+
 def shapes_for_context(context: int, ladder: bool) -> tuple[Shape, ...]:
     """Returns the prefill and decode shapes for a context of `context` tokens.
 

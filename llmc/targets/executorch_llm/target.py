@@ -17,7 +17,7 @@ from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.staging import AssignCache
-from llmc.shapes import Shape, flexible_step
+from llmc.shapes import flexible_limits
 from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target
 from llmc.targets.executorch_llm import costs
 from llmc.targets.executorch_llm.forward import RULES
@@ -41,8 +41,7 @@ class ExecuTorchLlmTarget(Target):
                 "Target executorch-llm needs the Python package executorch, which is not installed. "
                 'Run `pip install ".[executorch]"` in llmc\'s source folder.'
             )
-        context = max(shape.cache for shape in options.shapes)
-        self.limits = Shape(min(flexible_step(options.shapes), context), context)
+        self.limits = flexible_limits(options.shapes)
 
     @property
     def computes(self) -> str:

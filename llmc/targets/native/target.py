@@ -17,7 +17,7 @@ from llmc.inputs.precision import Precision
 from llmc.passes.merge_linears import MergeLinears
 from llmc.passes.staging import AssignCache
 from llmc.runtime.engines.native.library import load_library
-from llmc.shapes import Shape, flexible_step
+from llmc.shapes import flexible_limits
 from llmc.targets.base import Build, Checking, Job, Target
 from llmc.targets.interface import ATTENTION_FEATURES, CACHE_TYPES, StateLayout, whole_interface
 from llmc.targets.native.model_file import MODEL_FILE, ModelFile, Settings, write_model
@@ -39,8 +39,7 @@ class NativeTarget(Target):
         super().__init__(options)
         if options.verify:
             load_library()  # the closing check needs it, so its absence is reported before the work
-        context = max(shape.cache for shape in options.shapes)
-        self.limits = Shape(min(flexible_step(options.shapes), context), context)
+        self.limits = flexible_limits(options.shapes)
 
     @property
     def computes(self) -> str:
