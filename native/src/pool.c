@@ -10,6 +10,9 @@
 
 enum { SPINS_BETWEEN_CHECKS = 64 };
 
+// In bytes. What an idle thread fetches must stay in its second-level cache.
+enum { FETCHED_AT_ONCE = 1 << 10, MOST_FETCHED = 192 << 10 };
+
 // In nanoseconds. An idle thread soon offers its core to others, and sleeps only after the app has had time to sample a
 // token. The caller offers its own later, since the item that it waits for is most likely running.
 enum { IDLE_BEFORE_YIELD = 20000, IDLE_BEFORE_SLEEP = 2000000, WAIT_BEFORE_YIELD = 300000 };
@@ -20,6 +23,7 @@ typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t range; // the next item in the low half, and the end in the high half
     pool_task *task;
     const void *context;
+    atomic_uintptr_t ahead; // where its share of the expected weights starts, or 0
     pool *pool;
     pthread_t thread;
 } worker;
@@ -31,30 +35,35 @@ struct pool {
     atomic_bool stopping;
     atomic_size_t sleepers;
     _Alignas(2 * CACHE_LINE) atomic_size_t finished;
+    _Alignas(2 * CACHE_LINE) uintptr_t expected; // only the caller uses these two
+    size_t expected_bytes;
     worker workers[];
 };
 
 static bool is_empty(uint64_t range) { return (uint32_t)range >= range >> 32; }
 
-static bool claim(worker *owner, bool from_front, size_t *item) {
+// Takes a quarter of what is left, since each claim stalls the reads in flight. Returns how many items that is.
+static size_t claim(worker *owner, bool from_front, size_t *first) {
     uint64_t range = atomic_load_explicit(&owner->range, memory_order_relaxed);
     while (!is_empty(range)) {
-        uint64_t rest = from_front ? range + 1 : range - ((uint64_t)1 << 32);
+        uint64_t count = ((range >> 32) - (uint32_t)range + 3) / 4;
+        uint64_t rest = from_front ? range + count : range - (count << 32);
         if (atomic_compare_exchange_weak(&owner->range, &range, rest)) {
-            *item = from_front ? (uint32_t)range : (size_t)(rest >> 32);
-            return true;
+            *first = from_front ? (uint32_t)range : (size_t)(rest >> 32);
+            return (size_t)count;
         }
     }
-    return false;
+    return 0;
 }
 
 // Returns the number of items that it ran. A task cannot change while one of its items is claimed but not reported.
 static size_t work(pool *pool, size_t self) {
-    size_t done = 0, item;
+    size_t done = 0, first, count;
     for (size_t distance = 0; distance < pool->threads; distance++) {
         worker *owner = &pool->workers[(self + distance) % pool->threads];
-        for (; claim(owner, distance == 0, &item); done++)
-            owner->task(owner->context, item, self);
+        for (; (count = claim(owner, distance == 0, &first)); done += count)
+            for (size_t item = first; item < first + count; item++)
+                owner->task(owner->context, item, self);
     }
     return done;
 }
@@ -95,9 +104,20 @@ static void wake_all(pool *pool) {
     pthread_mutex_unlock(&pool->lock);
 }
 
+static bool is_idle(worker *self) { return is_empty(atomic_load_explicit(&self->range, memory_order_relaxed)); }
+
+// Keeps memory busy while the caller runs the small ops between two products.
+static void fetch_while_idle(worker *self) {
+    uintptr_t ahead = atomic_load_explicit(&self->ahead, memory_order_relaxed);
+    for (size_t done = 0; ahead && done < MOST_FETCHED && is_idle(self); done += FETCHED_AT_ONCE)
+        for (size_t offset = 0; offset < FETCHED_AT_ONCE; offset += CACHE_LINE)
+            prefetch_far(ahead + done + offset);
+}
+
 static void wait_for_work(worker *self) {
     spinner idle = {0};
-    while (is_empty(atomic_load_explicit(&self->range, memory_order_relaxed)) && !self->pool->stopping) {
+    fetch_while_idle(self);
+    while (is_idle(self) && !self->pool->stopping) {
         int64_t waited = spin(&idle);
         if (waited > IDLE_BEFORE_SLEEP) {
             sleep_until_needed(self);
@@ -121,6 +141,11 @@ static void *serve(void *argument) {
     return NULL;
 }
 
+void pool_expect(pool *pool, const void *weights, size_t bytes) {
+    pool->expected = (uintptr_t)weights;
+    pool->expected_bytes = bytes;
+}
+
 void pool_run(pool *pool, pool_task *task, const void *context, size_t first, size_t end) {
     size_t items = end - first, threads = pool->threads;
     if (items < 2 || threads == 1) {
@@ -133,6 +158,8 @@ void pool_run(pool *pool, pool_task *task, const void *context, size_t first, si
         worker *owner = &pool->workers[index];
         owner->task = task;
         owner->context = context;
+        atomic_store_explicit(&owner->ahead, pool->expected + pool->expected_bytes / threads * index,
+                              memory_order_relaxed);
         // The caller's share is rounded up, since it starts first.
         uint64_t from = end - (uint64_t)items * (threads - index) / threads;
         uint64_t to = end - (uint64_t)items * (threads - index - 1) / threads;

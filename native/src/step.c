@@ -1,6 +1,6 @@
 // Feeds tokens, and keeps track of which positions each state holds.
 
-#include "ops/ops.h"
+#include "ops/matrix.h"
 #include "platform.h"
 
 #include <math.h>
@@ -64,13 +64,28 @@ llmc_status llmc_use_adapter(llmc_model *model, const char *name) {
     return LLMC_OK;
 }
 
+// Tells the threads of the first matrix from op `index` on, and returns its op's index.
+static size_t expect_matrix(const llmc_model *model, const op *ops, size_t index, size_t count) {
+    while (index < count && ops[index].kind != OP_LINEAR)
+        index++;
+    const matrix *next = index < count ? &ops[index].matrix : NULL;
+    if (next && next->experts == 1)
+        pool_expect(model->pool, model->file + next->offset, (size_t)(panels_of(next) * panel_bytes(next)));
+    else
+        pool_expect(model->pool, NULL, 0);
+    return index;
+}
+
 static void run_ops(llmc_model *model, step *now) {
     const program_entry *program = &model->programs[model->program];
-    for (size_t index = 0; index < program->ops; index++) {
-        const op *next = &model->ops[program->first_op + index];
+    const op *ops = &model->ops[program->first_op];
+    for (size_t index = 0, expected = 0; index < program->ops; index++) {
+        const op *next = &ops[index];
+        if (index == expected)
+            expected = expect_matrix(model, ops, index + 1, program->ops);
         // The weights have pushed the list of ops out of the processor's cache since the last step.
         for (size_t offset = 0; offset < sizeof *next; offset += CACHE_LINE)
-            prefetch((uintptr_t)next + 3 * sizeof *next + offset);
+            prefetch((uintptr_t)next + 8 * sizeof *next + offset);
         now->first = next->kept_only ? now->first_kept : 0;
         if (now->first < now->count)
             op_types[next->kind]->run(now, next);

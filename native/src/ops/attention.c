@@ -5,6 +5,8 @@
 
 #include "ops.h"
 
+#include "../platform.h"
+
 #include <math.h>
 
 enum {
@@ -55,6 +57,10 @@ static void store_head(const void *context, size_t item, size_t thread) {
     size_t head = item / 2, side = item % 2;
     const state *cache = &now->model->states[task->op->state + side];
     const state_entry *entry = &cache->entry;
+    // One key is spread over a whole block of positions, and stores would wait for its cache lines one by one.
+    size_t block = entry->kind == STATE_KEYS ? (size_t)entry->size * LANES * type_bytes(entry->type) : 0;
+    for (uintptr_t at = (uintptr_t)cache_row(cache, head, now->start), end = at + block; at < end; at += CACHE_LINE)
+        prefetch(at);
     for (size_t token = 0; token < now->count; token++) {
         const float *x = values_of(now, task->op, 1 + side, token) + head * entry->size;
         uint8_t *row = cache_row(cache, head, now->start + token);
@@ -67,7 +73,7 @@ static void store_head(const void *context, size_t item, size_t thread) {
 
 static void run_store(const step *now, const op *op) {
     size_t heads = now->model->states[op->state].entry.heads;
-    run_tasks(now, store_head, &(running){now, op}, 2 * heads, (uint64_t)now->count * op->operands[1].size);
+    run_tasks(now, store_head, &(running){now, op}, 2 * heads, larger(now->count, LANES) * op->operands[1].size);
 }
 
 const op_type store_op = {check_store, run_store};
