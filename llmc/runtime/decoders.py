@@ -82,9 +82,11 @@ class Decoder(ABC):
     def prefill_repeatably(self, prompt: list[int], adapter: str | None = None) -> tuple[np.ndarray, int]:
         """Returns what `prefill` does, with logits that do not depend on what the cache held.
 
-        An engine's rounding depends on how tokens are grouped into steps. So the steps here are fixed blocks, and
+        Most engines' rounding depends on how tokens are grouped into steps. So the steps here are fixed blocks, and
         only whole blocks that were computed this way are reused.
         """
+        if self.engine.same_bits:
+            return self.prefill(prompt, adapter=adapter)
         with self._lock:
             self._switch_to(adapter)
             usable = min(self._usable_prefix(prompt), self._in_blocks if self._rewinds_exactly else 0, len(prompt) - 1)

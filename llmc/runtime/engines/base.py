@@ -59,6 +59,7 @@ class Engine(ABC):
     """Loads one target's graphs. Each engine module calls its subclass `ENGINE`."""
 
     checks_drafts = True  # whether a step of its flexible graph can return several tokens' logits, to verify a draft
+    same_bits = False  # whether a token's logits are the same however the tokens are grouped into steps
     adapter_name: str | None = None
     adapter: Tensors = BASE_MODEL  # the factors that graphs are given at their next step
 

@@ -47,6 +47,15 @@ def test_drafting_changes_no_token(exported, name):
     assert greedy_ids(session, prompt, 60, draft=True) == greedy_ids(session, prompt, 60, draft=False)
 
 
+def test_a_repeatable_reply_reuses_every_shared_token(exported):
+    session, prompt = llmc.load(exported("dense")), random_ids(150)
+    alone = list(session.generate(prompt, 6, logprobs=2, stop_ids=[], repeatable=True))
+    session.reset()
+    session.prefill(prompt[:101])
+    reply = session.generate(prompt, 6, logprobs=2, stop_ids=[], repeatable=True)
+    assert (list(reply), reply.stats.reused_tokens) == (alone, 101)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_kernel_set_gives_the_portable_ones_bits(exported, monkeypatch, name):
     ids, found = random_ids(270), {}

@@ -18,6 +18,8 @@ from llmc.runtime.state.base import Resumable
 
 
 class NativeEngine(Engine):
+    same_bits = True
+
     def devices(self) -> dict[str, str]:
         return {"cpu": f"llmc's own runtime on the CPU, with the {_chosen_kernels()} kernels"}
 
