@@ -39,6 +39,10 @@ class Shape:
         return shape
 
 
+def largest_cache(shapes: Sequence[Shape]) -> int:
+    return max(shape.cache for shape in shapes)
+
+
 def flexible_step(shapes: Sequence[Shape]) -> int:
     """Returns the most tokens that a graph with a dynamic token count takes in one step."""
     widest = max(shape.tokens for shape in shapes)
@@ -47,7 +51,7 @@ def flexible_step(shapes: Sequence[Shape]) -> int:
 
 def flexible_limits(shapes: Sequence[Shape]) -> Shape:
     """Returns the widest step and the KV cache of a model that is written as one graph."""
-    context = max(shape.cache for shape in shapes)
+    context = largest_cache(shapes)
     return Shape(min(flexible_step(shapes), context), context)
 
 

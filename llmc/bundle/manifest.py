@@ -9,7 +9,7 @@ from llmc.bundle.adapters import AdapterEntry
 from llmc.bundle.functions import Call, Function
 from llmc.bundle.ports import Interface
 from llmc.bundle.state import State
-from llmc.shapes import Shape, flexible_step
+from llmc.shapes import Shape, flexible_step, largest_cache
 
 FORMAT_VERSION = 2
 
@@ -150,7 +150,7 @@ class Manifest:
     @property
     def context(self) -> int:
         """Returns the context length: the most tokens that the prompt and the reply can have together."""
-        return max(shape.cache for shape in self.static_shapes)
+        return largest_cache(self.static_shapes)
 
     @property
     def flexible_step(self) -> int:

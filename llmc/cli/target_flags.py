@@ -19,7 +19,7 @@ def target_flags(catalog: Catalog, present: Sequence[click.Parameter]) -> list[c
     for option in catalog.options.values():
         if taken.isdisjoint((option.name, option.flag)):
             spelling = f"{option.flag}/{option.off_flag}" if option.type is bool else option.flag
-            metavar = option.metavar or "|".join(option.choices) or _METAVARS.get(option.type)  # type: ignore[call-overload]
+            metavar = option.metavar or "|".join(map(str, option.choices)) or _METAVARS.get(option.type)  # type: ignore[call-overload]
             text = f"{option.help} [for: {', '.join(catalog.owners(option))}]"
             flags.append(click.Option([spelling, option.name], default=None, metavar=metavar, help=text))
     return flags

@@ -36,7 +36,7 @@ def pack(
     force          replaces a bundle that is already in `output`
     """
     source, folder = Bundle.open(bundle), Path(output).expanduser()
-    target, chip = _choose(source, target, soc if soc is None else str(soc).lower())
+    target, chip = _choose(source, target, soc if soc is None else str(soc).lower(), keep_portable)
     if (keep_portable or chip is None) and not source.manifest.targets[target].portable:
         raise InputError(f"{source} was packed without its portable graphs. Pack the exported bundle instead.")
     part = replace(source, manifest=select_manifest(source.manifest, target, chip, keep_portable))
@@ -48,20 +48,21 @@ def pack(
     return Bundle.open(folder)
 
 
-def _choose(source: Bundle, target: str | None, soc: str | None) -> tuple[str, str | None]:
+def _choose(source: Bundle, target: str | None, soc: str | None, keep_portable: bool) -> tuple[str, str | None]:
     """Returns the target and the chip to keep."""
     chips = {name: chips_of(entry) for name, entry in source.manifest.targets.items()}
     if target is None:
         target = next((name for name in chips if soc in chips[name]), None)
     target = source.target_name(target)
     held = chips[target]
+    if (keep_portable or soc == NO_CHIP) and held and not source.manifest.targets[target].compiled_for:
+        flag = "--soc" if soc == NO_CHIP else "--keep-portable"
+        raise InputError(f"The {target} target's only graphs are made for {held[0]}. Leave out {flag}.")
     if soc is None and len(held) > 1:
         raise InputError(f"The {target} target was compiled for {', '.join(held)}. Choose one with --soc.")
     if soc is None:
         return target, next(iter(held), None)
     if soc == NO_CHIP:
-        if held and not source.manifest.targets[target].compiled_for:
-            raise InputError(f"The {target} target's only graphs are made for {held[0]}. Leave out --soc.")
         if held and source.manifest.targets[target].engine in NEEDS_ITS_BINARIES:
             raise InputError(
                 f"The {target} folder's config names the binaries for {held[0]}. "

@@ -28,7 +28,8 @@ def with_context_shapes(options: ExportOptions) -> ExportOptions:
     """Returns the options with `context` expanded into shapes for the chosen targets."""
     if options.context is None:
         return options
-    ladder = any(find_target(name).attends_whole_cache for name in options.targets)
+    classes = [find_target(name) for name in options.targets]
+    ladder = any(kind.attends_whole_cache for kind in classes) and not any(kind.one_cache_size for kind in classes)
     return options.model_copy(update={"shapes": shapes_for_context(options.context, ladder)})
 
 

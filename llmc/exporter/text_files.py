@@ -113,7 +113,8 @@ def _named_templates(given: Any, path: Path) -> dict[str, str]:
         given = {str(entry.get("name")): entry.get("template") for entry in given}
     templates = given if isinstance(given, dict) else {DEFAULT_TEMPLATE: given}
     for name, template in templates.items():
-        if not isinstance(template, str | None) or not _TEMPLATE_NAME.fullmatch(str(name)):
+        is_text = isinstance(template, str | None) and not re.search("[\ud800-\udfff]", template or "")
+        if not is_text or not _TEMPLATE_NAME.fullmatch(str(name)):
             raise InputError(
                 f"{path}: chat template {name!r:.60} must be text, with a plain name. Correct or remove it."
             )

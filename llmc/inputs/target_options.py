@@ -74,7 +74,8 @@ class Option:
 
     def parse(self, value: object) -> Any:
         try:
-            return values.choice(value, self.choices) if self.choices else _TYPES.get(self.type, self.type)(value)
+            given = values.choice(value, tuple(map(str, self.choices))) if self.choices else value
+            return _TYPES.get(self.type, self.type)(given)
         except (ValueError, TypeError) as error:
             raise InputError(f"{values.shown(value)} is not valid: {error}.") from None
 

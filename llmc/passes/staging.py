@@ -12,7 +12,7 @@ from llmc.compiler.ir.aliases import state_identities
 from llmc.compiler.pipeline import Context, Pass
 from llmc.compiler.structure import Sections, chain, crop_positions, even_ranges, slice_head, split_sections
 from llmc.errors import InputError
-from llmc.shapes import MAX_DRAFT_STEP, Shape
+from llmc.shapes import MAX_DRAFT_STEP, Shape, largest_cache
 from llmc.units import MIB, format_size
 
 # Verification and vendor compilers load one chunk at a time, so `auto` keeps a chunk near one large layer's size.
@@ -121,4 +121,4 @@ class Specialize(Pass):
         def with_shapes(stage: Stage) -> dict[str, Any]:
             return {"shapes": tuple(by_role[stage.role])}
 
-        return program.rewrite(crop_positions(max(shape.cache for shape in self.shapes))).map_stages(with_shapes)
+        return program.rewrite(crop_positions(largest_cache(self.shapes))).map_stages(with_shapes)

@@ -15,7 +15,7 @@ from llmc.errors import InputError
 from llmc.runtime.text import ChatOptions, Messages, Tokenizer
 from llmc.runtime.text.messages import PromptTooLongError
 from llmc.runtime.windows import check_fits
-from llmc.shapes import Shape
+from llmc.shapes import Shape, largest_cache
 
 TokenIds = Sequence[int] | np.ndarray
 Prompt = str | TokenIds | Messages
@@ -47,7 +47,7 @@ class PromptEncoder:
             self._check_text_length(prompt, shapes)
             return Encoded(self.check_ids(self.require_tokenizer().encode_prompt(prompt), shapes), prompt)
         if is_chat(prompt):
-            if shapes and len(prompt) > max(_context(shapes), MANY_MESSAGES):
+            if shapes and len(prompt) > max(largest_cache(shapes), MANY_MESSAGES):
                 raise _too_long(f"{len(prompt):,} messages", shapes)
             text = self.require_tokenizer().template_for(chat).render(prompt, True, chat)
             self._check_text_length(text, shapes)
@@ -73,10 +73,10 @@ class PromptEncoder:
         ids = (
             given.tolist()
             if hasattr(given, "tolist")
-            else list(islice(given, _context(shapes) + 1 if shapes else None))
+            else list(islice(given, largest_cache(shapes) + 1 if shapes else None))
         )
-        if shapes and len(ids) > _context(shapes):  # an iterator, which may never end
-            raise _too_long(f"more than {_context(shapes)} tokens", shapes)
+        if shapes and len(ids) > largest_cache(shapes):  # an iterator, which may never end
+            raise _too_long(f"more than {largest_cache(shapes)} tokens", shapes)
         if not ids and not may_be_empty:
             raise InputError("The prompt is empty. Give at least one token.")
         for token in ids:
@@ -96,12 +96,8 @@ class PromptEncoder:
         return self.tokenizer
 
     def _check_text_length(self, text: str, shapes: Sequence[Shape] | None) -> None:
-        if shapes and self.require_tokenizer().surely_exceeds(text, _context(shapes)):
-            raise _too_long(f"more than {_context(shapes)} tokens ({len(text):,} characters)", shapes)
-
-
-def _context(shapes: Sequence[Shape]) -> int:
-    return max(shape.cache for shape in shapes)
+        if shapes and self.require_tokenizer().surely_exceeds(text, largest_cache(shapes)):
+            raise _too_long(f"more than {largest_cache(shapes)} tokens ({len(text):,} characters)", shapes)
 
 
 def _check_count(tokens: int, shapes: Sequence[Shape]) -> None:
@@ -113,6 +109,6 @@ def _check_count(tokens: int, shapes: Sequence[Shape]) -> None:
 
 def _too_long(size: str, shapes: Sequence[Shape]) -> PromptTooLongError:
     return PromptTooLongError(
-        f"The prompt has {size}, and this bundle's cache holds {_context(shapes)} tokens. "
+        f"The prompt has {size}, and this bundle's cache holds {largest_cache(shapes)} tokens. "
         "Shorten it, or export with a larger cache (--shapes)."
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmc.errors import InputError
-from llmc.shapes import MAX_CACHE, Shape
+from llmc.shapes import MAX_CACHE, Shape, largest_cache
 
 # The fixed cost of a step, in tokens' worth of arithmetic: it reads all the weights, however few tokens it takes.
 STEP_COST = 8
@@ -60,7 +60,7 @@ def cost_per_token(shape: Shape, wanted: int) -> float:
 
 def check_fits(shapes: Sequence[Shape], tokens: int) -> None:
     """Raises if the prompt exceeds the largest KV cache."""
-    context = max(shape.cache for shape in shapes)
+    context = largest_cache(shapes)
     if tokens <= context:
         return
     needed = 1 << tokens.bit_length()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,11 +15,13 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import Weight
+from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.inputs.target_options import Method, Option
 from llmc.passes.activations import BalanceCache
 from llmc.passes.staging import AssignCache, Chunk, Specialize, SplitHead
+from llmc.shapes import largest_cache
 from llmc.targets.interface import StateLayout, stage_interfaces
 
 WHOLE_TOKEN = 2**31  # as `Checking.int8_block`: one scale for all of a token's values
@@ -71,8 +74,8 @@ class Checking:
     int8_block: int = 0
     cpu_stages: tuple[str, ...] = ()  # stages that run on the CPU, if `device` is too slow to run them all
     positions_from_mask: bool = False  # the graph derives a token's position from the number of unmasked cache slots
-    # For static int16 activations: each grid's reach over its calibrated range. A phase over the tolerance still passes
-    # if its error is within twice what rounding to those grids causes, in the interpreter, in that phase.
+    # For static int16 activations: the factor by which each grid exceeds its calibrated range. A phase over the
+    # tolerance passes if its error is within twice what rounding to those grids causes there in the interpreter.
     int16_headroom: float = 0
 
 
@@ -88,10 +91,19 @@ class Target(ABC):
     copies_text_files: ClassVar[bool] = False  # `finish` puts a form of the tokenizer in the target's own folder
     cache_precisions: ClassVar[tuple[str, ...]] = ()  # what `--cache-precision` may name for it
     attends_whole_cache: ClassVar[bool] = True  # a step costs as much with an empty KV cache as with a full one
+    one_cache_size: ClassVar[bool] = False  # its runtime cannot move to a larger KV cache as the text grows
 
     def __init__(self, options: ExportOptions) -> None:
         self.options = options
         self.chosen_socs = tuple(soc for soc in options.socs if soc in self.socs)
+
+    def require_packages(self, extra: str) -> None:
+        """Raises unless all of `packages` can be imported. `extra` is the one of llmc's that installs them."""
+        if missing := [name for name in self.packages if not find_spec(name.replace("-", "_"))]:
+            raise UnsupportedError(
+                f"Target {self.name} needs the Python package {missing[0]}, which is not installed. "
+                f'Run `pip install ".[{extra}]"` in llmc\'s source folder.'
+            )
 
     @abstractmethod
     def capabilities(self) -> Capabilities: ...
@@ -109,7 +121,7 @@ class Target(ABC):
 
     def cache_passes(self) -> list[Pass]:
         """Returns the passes that an int8 KV cache needs. A target that offers one includes them in `passes`."""
-        context = max(shape.cache for shape in self.options.shapes)
+        context = largest_cache(self.options.shapes)
         return [BalanceCache(context)] if self.options.cache_precision == "int8" else []
 
     def passes(self) -> list[Pass]:

@@ -12,7 +12,7 @@ from llmc.bundle.ports import Interface, PortEntry, Role
 from llmc.bundle.state import State
 from llmc.compiler.adapters import updates_of
 from llmc.compiler.ir import Graph, Node, Program, Stage, StateSpec
-from llmc.shapes import Shape, flexible_step
+from llmc.shapes import Shape, flexible_step, largest_cache
 
 # Room in an 8-bit KV cache for values that calibration did not see.
 CACHE_HEADROOM = 1.5
@@ -74,7 +74,7 @@ def whole_interface(program: Program, layout: StateLayout, shapes: Sequence[Shap
 
 def _states(program: Program, layout: StateLayout, shapes: Sequence[Shape], step: int) -> list[State]:
     """Returns the program's states. If several nodes share a slot, the first one declares them."""
-    context = max(shape.cache for shape in shapes)
+    context = largest_cache(shapes)
     states: dict[str, State] = {}
     for node in program.find():
         for spec in node.states:

@@ -36,7 +36,7 @@ def streamed(client, number, chunks=None):
     return [json.dumps(choice) for choice in choices]
 
 
-@pytest.mark.parametrize("target", ["onnx", "openvino"])
+@pytest.mark.parametrize("target", ["native", "onnx", "openvino"])
 def test_each_client_gets_the_reply_that_it_gets_alone_and_memory_stays_level(assistant, tmp_path, target):
     """8-bit activations make the rounding depend most on how tokens are grouped, and the scores show every bit."""
     options = {"precision": "A8W4", "method": "rtn", "context": CONTEXT, "verify": False}

@@ -52,7 +52,7 @@ def intel_npu(workspace: Workspace) -> None:
     model, rows = workspace.model("135M"), []
     workspace.export(model, "intel-portable", "-t", "openvino", *_A16W4, *_QUICK)
     portable = folder_megabytes(workspace.output("intel-portable"))
-    for label, source in (("now", ROOT), (f"release {_RELEASE}", _released_source(workspace))):
+    for label, source in (("shared functions", ROOT), ("weights in each blob", _released_source(workspace))):
         output, packed = workspace.output("intel", fresh=True), workspace.output("intel-packed", fresh=True)
         flags = ("-t", "openvino", *_A16W4, "--soc", _CHIP, "--calibration-tokens", 8192, "--no-verify")
         settings = {"PYTHONPATH": str(source), "LLMC_CACHE": str(workspace.output("intel-cache", fresh=True))}

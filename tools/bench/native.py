@@ -15,7 +15,7 @@ from llmc.runtime.engines.native.library import kernel_sets
 from tools.bench import llama_cpp, pages
 from tools.bench.exporting import DATA_FREE, exporters
 from tools.bench.measure import measure
-from tools.bench.running import THREADS, Driver, memory_bandwidth, start_driver, timed_round
+from tools.bench.running import THREADS, Driver, read_speeds, start_driver, timed_round
 from tools.bench.workspace import DRIVERS, ROOT, Workspace, folder_megabytes
 
 _CONTEXT, _LONG_PROMPT = 4096, 4000
@@ -30,10 +30,10 @@ _QUESTIONS = (
 Runner = tuple[Path | str, str, Path, *tuple[str, ...]]  # an interpreter, a driver, its model and its flags
 
 
-def _bundle(workspace: Workspace, size: str) -> Path:
-    """1.7B is left uncalibrated, since that takes hours and changes no kernel."""
-    if not (folder := workspace.output(f"native-{size}")).exists():
-        flags = DATA_FREE if size == "1.7B" else ("-p", "A8W4")
+def _bundle(workspace: Workspace, size: str, small_head: bool = False) -> Path:
+    """1.7B is left uncalibrated, since that takes long and changes no kernel."""
+    if not (folder := workspace.output(f"native-{size}{'-head4' * small_head}")).exists():
+        flags = [*(DATA_FREE if size == "1.7B" else ("-p", "A8W4")), *(["--override=lm_head=int4"] * small_head)]
         workspace.export(workspace.model(size), folder.name, "-t", "native", "--context", _CONTEXT, *flags)
     return folder
 
@@ -41,7 +41,9 @@ def _bundle(workspace: Workspace, size: str) -> Path:
 def peer_runners(workspace: Workspace, size: str) -> dict[str, Runner]:
     folder = llama_cpp.export(workspace, workspace.model(size), f"llama.cpp-{size}")
     peers: dict[str, Runner] = {"llama.cpp": (llama_cpp.python(workspace), "time_llama_cpp.py", folder, str(_CONTEXT))}
-    for label, (tool, engine) in _GENAI.items() if size != "granite" else ():
+    for label, (tool, engine) in _GENAI.items():
+        if (size, engine) == ("granite", "onnx"):  # its builder does not know this architecture
+            continue
         if not (folder := workspace.output(f"{tool}-{size}")).exists():
             exporters(workspace, size)[folder.name]()
         peers[label] = (workspace.peer_python(tool), f"time_{engine}_genai.py", folder, str(_CONTEXT))
@@ -53,12 +55,15 @@ def beside_peers(workspace: Workspace, size: str) -> None:
     runners: dict[str, Runner] = {"`native`": (sys.executable, "time_llmc.py", bundle)}
     if "avx2" in kernel_sets()[1:]:
         runners["`native`, AVX2 kernels"] = (sys.executable, "time_llmc.py", bundle, "avx2")
+    if size == "135M":
+        runners["`native`, 4-bit head"] = (sys.executable, "time_llmc.py", _bundle(workspace, size, small_head=True))
     ours, runners = len(runners), runners | peers
     with ExitStack() as stack:
         drivers = [stack.enter_context(start_driver(*runner)) for runner in runners.values()]
         count = 3 * workspace.repeats if size == "135M" else workspace.repeats + 1
-        rounds = np.array([timed_round(seed, *drivers) for seed in range(count + 1)])[1:]
-        bandwidth = memory_bandwidth()
+        # Memory's speed drifts on a shared machine, so it is measured in each round.
+        timings = [(read_speeds(), timed_round(seed, *drivers)) for seed in range(count + 1)][1:]
+        reads, rounds = map(np.array, zip(*timings, strict=True))
         speeds = {"prefill, tokens/s": rounds[..., 0], "decode, tokens/s": rounds[..., 1]}
         if size == "135M":
             late = [[_late_decode(driver, seed) for driver in drivers] for seed in range(workspace.repeats)]
@@ -68,16 +73,22 @@ def beside_peers(workspace: Workspace, size: str) -> None:
         medians = np.median(rates, axis=0)
         fastest = ours + int(medians[ours:].argmax())
         rows.append([label, *(f"{rate:,.1f}" for rate in medians), pages.ratios(rates[:, 0], rates[:, fastest])])
+        if label == "decode, tokens/s" and size == "135M":
+            lead = pages.ratios(rates[:, ours - 1], rates[:, fastest])
+            rows.append(["decode with the 4-bit head", *[""] * len(runners), lead])
     if size == "1.7B":
-        share = np.median(rounds[:, 0, 1]) * _model_file(bundle).stat().st_size / bandwidth
-        rows.append([f"decode over what {bandwidth / 1e9:.0f} GB/s allows", f"{share:.2f}", *[""] * len(runners)])
+        read = np.median(rounds[:, 0, 1]) * _model_file(bundle).stat().st_size
+        for kind, bandwidth in {"best": reads.max(), "median": np.median(reads)}.items():
+            label = f"weights read, over memory's {kind} of {bandwidth / 1e9:.0f} GB/s"
+            rows.append([label, f"{read / bandwidth:.2f}", *[""] * len(runners)])
     rows.append(["MB", *(f"{folder_megabytes(runner[2]):,.0f}" for runner in runners.values()), ""])
     if size == "135M":
         model = workspace.model(size)
         theirs = [
             measure([x[0], DRIVERS / "score_peer.py", model, x[2], workspace.text]).result for x in peers.values()
         ]
-        rows.append(["KL", *(f"{x['kl']:.3f}" for x in [*[workspace.score(bundle.name, model)] * ours, *theirs]), ""])
+        own = [workspace.score(runner[2].name, model) for runner in list(runners.values())[:ours]]
+        rows.append(["KL", *(f"{x['kl']:.3f}" for x in [*own, *theirs]), ""])
     pages.publish(
         f"native {size}",
         pages.table([size.replace("granite", "Granite"), *runners, "over the fastest peer"], rows),

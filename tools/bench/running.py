@@ -48,7 +48,7 @@ def generation_speed(workspace: Workspace, size: str) -> None:
     for name, export in exporters(workspace, size).items():
         if not workspace.output(name).exists():
             export()
-    rows, bandwidth = [], memory_bandwidth()
+    rows, bandwidth = [], max(read_speeds())
     count = 5 * workspace.repeats if size == "135M" else workspace.repeats + 2  # short rounds vary the most
     for target, peer in PEER_OF.items():
         bundle, folder = workspace.output(f"llmc-{target}-{size}"), workspace.output(f"{peer}-{size}")
@@ -98,12 +98,12 @@ def _drafting_gain(bundle: Path, repeats: int) -> str:
     return f"{gain}, {'same' if same else 'different'} tokens"
 
 
-def memory_bandwidth() -> float:
-    """Bytes a second that the threads read together from a gigabyte, at best."""
+def read_speeds() -> list[float]:
+    """Bytes a second that the threads read together from a gigabyte, in each of a few passes."""
     parts, times = np.array_split(np.ones(2**28, np.int32), THREADS), []
     with ThreadPoolExecutor(THREADS) as pool:
         for _ in range(8):
             began = time.perf_counter()
             list(pool.map(np.max, parts))
             times.append(time.perf_counter() - began)
-    return 2**30 / min(times)
+    return [2**30 / seconds for seconds in times]

@@ -40,7 +40,7 @@ def by_method(workspace: Workspace, size: str) -> None:
     _write_tasks(workspace)
     model, rows = workspace.model(size), []
     for label, flags in {"FP32": ("-p", "FP32", "--no-verify"), **quantized_forms(size)}.items():
-        workspace.export(model, f"tasks-{size}", *flags)
+        workspace.export(model, f"tasks-{size}", "-t", "native", *flags)
         bundle = workspace.output(f"tasks-{size}")
         with _served(bundle, workspace.output("server.log")) as url:
             arguments = f"model=llmc,base_url={url}/completions,tokenizer={model},timeout=86400"

@@ -51,6 +51,11 @@ class Program:
         stored: set[Weight] = {origin(weight)[0] for stage in self.stages for weight in stage.graph.weights}
         return sum(weight.nbytes for weight in stored)
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of a token's logits, over all the slices of the head."""
+        return sum(stage.graph.output.size for stage in self.stages if stage.role in ("head", "model"))
+
     def with_role(self, role: str) -> list[Stage]:
         return [stage for stage in self.stages if stage.role == role]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from llmc.exporter.jobs import worker
 from llmc.exporter.jobs.cluster import Cluster
 from llmc.exporter.jobs.connection import connected
 from llmc.exporter.jobs.files import check_made, copy, link, move
-from llmc.exporter.jobs.process import Outcome, installed_versions, run_worker
+from llmc.exporter.jobs.process import Outcome, installed_versions, pass_on, run_worker
 from llmc.exporter.jobs.shipping import Shipment, SideFiles, pack
 from llmc.exporter.jobs.slots import Slots
 from llmc.inputs.options import ExportOptions
@@ -23,6 +24,7 @@ from llmc.targets import target_packages
 from llmc.targets.base import Job
 
 _KIND = "job"
+_NOTICES = ".notices.json"  # the job's warnings, which also hold for files that come from the cache
 
 
 class IsolatedJobs:
@@ -66,6 +68,7 @@ class IsolatedJobs:
         )
         if self._cache.get(_KIND, key):
             self._reused.append(job)
+            pass_on(json.loads((self._cache.path(_KIND, key) / _NOTICES).read_text()))
         else:
             with self._cache.put(_KIND, key, f"{self._target} {job.name}") as entry, self._cache.scratch() as own:
                 outcome = self._work(job, shipment, folder, own)
@@ -75,6 +78,7 @@ class IsolatedJobs:
                 check_made(self._title(job), job.makes, own / worker.WORK)
                 for file in job.makes:
                     move(own / worker.WORK / file, entry / file)
+                (entry / _NOTICES).write_text(json.dumps(outcome.notices))
         self._side_files.release(shipment)
         for file in job.makes:  # copied, so that an edit to the bundle never reaches the cache
             copy(self._cache.path(_KIND, key) / file, folder / file)

@@ -40,13 +40,16 @@ class Outcome:
         """Returns whether SIGKILL or SIGTERM ended the worker, in which case a retry may succeed."""
         return self.result is None and self.status in (-9, -15)
 
+    @property
+    def notices(self) -> list[tuple[int, str]]:
+        return self.result["notices"] if self.result else []
+
     def report(self, title: str, time_limit: float) -> None:
         """Passes on the worker's notices, and raises if it failed."""
         log = f"\nThe end of its log:\n{self.log}" if self.log else ""
         if self.result is None:
             raise Error(f"The {title} {self._ending(time_limit)} {KEPT}{log}")
-        for level, notice in self.result["notices"]:
-            logging.getLogger("llmc").log(level, "%s", notice)
+        pass_on(self.notices)
         if self.succeeded:
             return
         for module, name in self.result["classes"]:
@@ -64,6 +67,11 @@ class Outcome:
         if self.status < 0:
             return f"crashed ({signal.strsignal(-self.status)})."
         return f"stopped early, with exit status {self.status}."
+
+
+def pass_on(notices: Iterable[tuple[int, str]]) -> None:
+    for level, notice in notices:
+        logging.getLogger("llmc").log(level, "%s", notice)
 
 
 def run_worker(folder: Path, makes: Iterable[str], time_limit: float, stop: threading.Event) -> Outcome:

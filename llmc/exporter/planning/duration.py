@@ -128,5 +128,5 @@ def _checking(item: Lowered) -> _Work:
     for stage in item.program.stages:
         loads = (len(stage.shapes) + 2) * len(stage.graph.nodes) * _PER_LOADED_NODE
         work += _forward(stage.graph, tokens, _PER_ROUNDING) * 2.5 + _Work(other=loads)
-    vocabulary = sum(stage.graph.output.size for stage in item.program.stages if stage.role in ("head", "model"))
+    vocabulary = item.program.vocabulary
     return work + _Work(other=tokens * vocabulary * _PER_LOGIT)

@@ -37,6 +37,7 @@ from llmc.inputs.calibration_sources import calibration_paths
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.target_options import Catalog
 from llmc.runtime.text import Tokenizer
+from llmc.shapes import largest_cache
 from llmc.targets.base import Target
 
 log = logging.getLogger("llmc")
@@ -68,7 +69,7 @@ def trace_model(
     checkpoint: Checkpoint, options: ExportOptions, folders: AdapterFolders, file_digest: Callable[[Path], str]
 ) -> Model:
     source, adapters = folders.fit(SourceNetwork(checkpoint, file_digest, options.trust_remote_code), file_digest)
-    positions = max(shape.cache for shape in options.shapes)
+    positions = largest_cache(options.shapes)
     traced = trace(source, positions, options.calibration_window or calibration_set.DEFAULT_WINDOW)
     return Model(source, replace(traced, program=attach_adapters(traced.program, adapters.named)), adapters)
 
@@ -110,7 +111,7 @@ def prepare(
     options = quantized_source.settled_options(options, checkpoint, model.trace.program.graph)
     for target in targets:
         target.read_text_files(text_folder)
-    trained, positions = model.source.trained_positions, max(shape.cache for shape in options.shapes)
+    trained, positions = model.source.trained_positions, largest_cache(options.shapes)
     if trained and positions > trained:
         log.warning("The model was trained on %d positions. Expect poor replies beyond them.", trained)
 

@@ -7,7 +7,7 @@ from llmc.compiler.ir import Graph, Node, Program, Stage
 from llmc.compiler.structure import chain
 from llmc.runtime.stages import most_loaded
 from llmc.runtime.state.checkpoints import MOST_CHECKPOINTS
-from llmc.shapes import MAX_DRAFT_STEP, Shape, flexible_step
+from llmc.shapes import MAX_DRAFT_STEP, Shape, flexible_step, largest_cache
 from llmc.targets.base import Target
 from llmc.targets.tables import large_tables, mapped_bytes
 from llmc.units import MIB
@@ -21,29 +21,25 @@ _TOKENIZER_BYTES_PER_TOKEN = 900
 
 def state_bytes(target: Target, program: Program, entry: TargetEntry) -> int:
     """Returns the size of all state with a full cache. A target that does not declare its type is taken as float32."""
-    context = _context(target)
+    context = largest_cache(target.options.shapes)
     declared = entry.state_bytes(context)
     return declared or _FLOAT * sum(state.elements(context) for node in program.find() for state in node.states)
 
 
 def run_memory(target: Target, program: Program, entry: TargetEntry) -> int:
     """Returns the predicted peak, the state included."""
-    vocabulary = sum(head.output.size for head in body_and_head(program)[1])
+    vocabulary = program.vocabulary
     states = entry.interface.states if entry.flexible else entry.static_states
     copies = {"append": 0, "ring": MOST_CHECKPOINTS, "recurrent": MOST_CHECKPOINTS + 1}  # one more before each draft
-    snapshots = sum(copies[state.kind] * (state.nbytes(_context(target)) or 0) for state in states)
+    snapshots = sum(copies[state.kind] * (state.nbytes(largest_cache(target.options.shapes)) or 0) for state in states)
     engine = _flexible_memory(target, program) if entry.flexible else _static_memory(target, program)
     text = (_TOKENIZER_BYTES_PER_TOKEN + 2 * _FLOAT * MAX_DRAFT_STEP) * vocabulary
     return _PYTHON + text + engine + state_bytes(target, program, entry) + snapshots + adapter_memory(program)
 
 
-def _context(target: Target) -> int:
-    return max(shape.cache for shape in target.options.shapes)
-
-
 def _flexible_memory(target: Target, program: Program) -> int:
     (embedding, *layers), heads = body_and_head(program)
-    widest = Shape(flexible_step(target.options.shapes), _context(target))
+    widest = Shape(flexible_step(target.options.shapes), largest_cache(target.options.shapes))
     stages = [Stage("body", "chunk", chain(layers), (widest,)), *(Stage("head", "head", head) for head in heads)]
     tables = large_tables(program)
     rows = sum(

@@ -38,6 +38,12 @@ class ChatTemplate:
         """Returns whether a marker or a variable's name occurs in the template. If not, the variable has no effect."""
         return word in (self._names if word.isidentifier() else self._source)
 
+    @property
+    def date_patterns(self) -> list[str]:
+        """Returns the strftime patterns in which the template writes a whole date."""
+        patterns = re.findall(r"""strftime_now\(\s*["']([^"'\\]*)["']""", self._source)
+        return [pattern for pattern in patterns if "%Y" in pattern and "%d" in pattern]
+
     def render(self, messages: Messages, generation_prompt: bool, options: ChatOptions | None = None) -> str:
         """Returns the text of a conversation, with each message's content in a form that the template can show."""
         options = options or ChatOptions()

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,10 @@ from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.weights import QuantizedWeight, Weight, origin
-from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.activations import ObserveRanges, ShrinkFirstToken
+from llmc.shapes import largest_cache
 from llmc.targets.base import WHOLE_TOKEN, Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.executorch import costs
 from llmc.targets.executorch.delegate import Delegate
@@ -41,11 +40,7 @@ class ExecuTorchTarget(Target):
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
-        if find_spec("executorch") is None:
-            raise UnsupportedError(
-                "Target executorch needs the Python package executorch, which is not installed. "
-                'Run `pip install ".[executorch]"` in llmc\'s source folder.'
-            )
+        self.require_packages(extra="executorch")
         delegate = DELEGATE.of(options)
         self.form = Form.of(options.precision, delegate is not None)
         self.delegate = Delegate.find(delegate, self.form) if delegate else None
@@ -92,7 +87,7 @@ class ExecuTorchTarget(Target):
         return StateLayout(CACHE_TYPES[self.options.cache_precision or "fp32"], rings=True, shared=True)
 
     def passes(self) -> list[Pass]:
-        positions = max(shape.cache for shape in self.options.shapes)
+        positions = largest_cache(self.options.shapes)
         if self.form.static:
             return [ShrinkFirstToken(positions), *self.cache_passes(), ObserveRanges(), *super().passes()]
         return [*self.cache_passes(), *super().passes()]

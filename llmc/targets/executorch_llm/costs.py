@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from llmc.compiler.ir import Graph
 from llmc.compiler.weights import QuantizedWeight, Weight
-from llmc.compiler.weights.base import TILE_ELEMENTS
 from llmc.shapes import Shape
+from llmc.targets import weight_files
 from llmc.targets.executorch_llm.model_file import TOKEN_ID_ROOM
 from llmc.units import KIB, MIB
 
@@ -29,13 +29,12 @@ def file_bytes(graph: Graph, limits: Shape) -> int:
 
 def writing_memory(graph: Graph) -> int:
     """One tile of a weight and the description of the graph, or the tokenizer's trial if that takes more."""
-    tile = max(weight.size * min(weight.tile_rows, weight.rows) // weight.rows for weight in graph.weights)
     trial = _TRIAL_MEMORY + _TRIAL_MEMORY_PER_TOKEN * graph.output.size
-    return max(12 * max(tile, TILE_ELEMENTS), trial) + _NODE_MEMORY * len(graph.nodes)
+    return max(weight_files.writing_memory(graph.weights), trial) + _NODE_MEMORY * len(graph.nodes)
 
 
 def writing_seconds(graph: Graph) -> float:
-    return 1e-3 * len(graph.nodes) + 4e-9 * sum(weight.size for weight in graph.weights)
+    return 1e-3 * len(graph.nodes) + weight_files.writing_seconds(sum(weight.size for weight in graph.weights))
 
 
 def running_memory(graph: Graph, limits: Shape) -> int:

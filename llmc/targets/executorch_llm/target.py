@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from llmc.bundle.manifest import TargetEntry
@@ -13,7 +12,6 @@ from llmc.compiler.ir import Node, Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.compiler.structure import crop_positions
 from llmc.compiler.weights import QuantizedWeight
-from llmc.errors import UnsupportedError
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.precision import Precision
 from llmc.passes.staging import AssignCache
@@ -36,11 +34,7 @@ class ExecuTorchLlmTarget(Target):
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
-        if find_spec("executorch") is None:
-            raise UnsupportedError(
-                "Target executorch-llm needs the Python package executorch, which is not installed. "
-                'Run `pip install ".[executorch]"` in llmc\'s source folder.'
-            )
+        self.require_packages(extra="executorch")
         self.limits = flexible_limits(options.shapes)
 
     @property

@@ -14,7 +14,7 @@ RUNTIME = "ExecuTorch's LLM runner"
 
 
 def token_id_methods(bundle: Path, vocabulary: int) -> dict[str, list[int]]:
-    """Returns the results of `get_bos_id` and `get_eos_ids`, where the model has such tokens. Stops are llmc's own."""
+    """Returns the results of `get_bos_id` and `get_eos_ids`, for those of the tokens that the model has."""
     settings = applied_settings(bundle, RUNTIME, ("eos_token_id",))
     starts, stops = (np.ravel(settings.get(name, [])).tolist() for name in ("bos_token_id", "eos_token_id"))
     if Tokenizer.exists(bundle):

@@ -25,7 +25,7 @@ def lowering_seconds(chunk: ChunkFile, form: Form) -> float:
 
 
 def weight_bytes(chunk: ChunkFile, form: Form) -> dict[Weight | str, int]:
-    """By the name of each stage in the file."""
+    """Returns the bytes of each stage in the file, by its name."""
     return {stage.name: costs.weight_bytes(stage, form) for stage in (chunk.stage, *chunk.heads)}
 
 
@@ -38,7 +38,7 @@ def graph_bytes(chunk: ChunkFile, form: Form) -> int:
 
 
 def tokenizer_memory(vocabulary: int) -> int:
-    """Of rewriting the tokenizer and trying it in the runner's library."""
+    """Returns the memory needed to rewrite the tokenizer and try it in the runner's library."""
     return 250 * MIB + 1000 * vocabulary
 
 

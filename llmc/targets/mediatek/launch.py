@@ -11,6 +11,7 @@ from llmc.compiler.ir import Program
 from llmc.shapes import Shape
 from llmc.targets.mediatek.files import EMBEDDING_FILE
 from llmc.targets.mediatek.method import ChunkFile
+from llmc.targets.mediatek.text import Wrapping
 
 SCRIPT_FILE = "run.sh"
 PROMPT_FILE = "prompt.txt"
@@ -23,8 +24,8 @@ _SCRIPT = """\
 set -e
 cd "$(dirname "$0")"
 case "${{1:-}}" in
-"") echo 'Usage: sh run.sh "MESSAGE" [FLAG...], or sh run.sh --prompt_file=FILE [FLAG...]' >&2; exit 2 ;;
---*) ;;
+--prompt_file=*) ;;
+"" | --*) echo 'Usage: sh run.sh "MESSAGE" [FLAG...], or sh run.sh --prompt_file=FILE [FLAG...]' >&2; exit 2 ;;
 *) printf '%s%s%s' {before} "$1" {after} > {prompt_file}; shift ;;
 esac
 export LD_LIBRARY_PATH="$PWD${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
@@ -58,11 +59,21 @@ def model_flags(program: Program, chunks: Sequence[ChunkFile], prompt: Shape) ->
     }
 
 
-def write_script(folder: Path, flags: Mapping[str, object], before: str, after: str) -> None:
-    """`before` and `after` are the chat template's text around a message."""
+def write_script(folder: Path, flags: Mapping[str, object], wrapping: Wrapping) -> None:
     listed = "".join(f"    --{name}={value} \\\n" for name, value in flags.items())
-    script = _SCRIPT.format(before=shlex.quote(before), after=shlex.quote(after), prompt_file=PROMPT_FILE, flags=listed)
+    before, after = (_shell_word(text, wrapping.dates) for text in (wrapping.before, wrapping.after))
+    script = _SCRIPT.format(before=before, after=after, prompt_file=PROMPT_FILE, flags=listed)
     (folder / SCRIPT_FILE).write_bytes(script.encode())
+    (folder / SCRIPT_FILE).chmod(0o755)
+
+
+def _shell_word(text: str, dates: Mapping[str, str]) -> str:
+    """Quotes the text, with the device's own date in place of each of `dates`."""
+    for date, pattern in dates.items():
+        if date in text:
+            today = f'"$(LC_ALL=C date +{shlex.quote(pattern)})"'
+            return today.join(_shell_word(part, dates) for part in text.split(date))
+    return shlex.quote(text)
 
 
 def _rope_base(program: Program) -> int:

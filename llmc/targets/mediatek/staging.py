@@ -10,7 +10,7 @@ from llmc.compiler.pipeline import Context
 from llmc.compiler.structure import chain, split_sections
 from llmc.errors import InputError, UnsupportedError
 from llmc.passes.staging import Chunk
-from llmc.shapes import DEFAULT_STEP, Shape
+from llmc.shapes import DEFAULT_STEP, Shape, largest_cache
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class EvenChunk(Chunk):
 
 
 def check_shapes(shapes: Sequence[Shape]) -> None:
-    widest, cache = max(shape.tokens for shape in shapes), max(shape.cache for shape in shapes)
+    widest, cache = max(shape.tokens for shape in shapes), largest_cache(shapes)
     if set(shapes) != {Shape(widest, cache), Shape(1, cache)}:
         prompt = Shape(widest if widest > 1 else min(DEFAULT_STEP, cache), cache)
         raise InputError(
@@ -50,7 +50,7 @@ def check_shapes(shapes: Sequence[Shape]) -> None:
 
 
 def check_stages(program: Program) -> None:
-    """The runner has one flag for each of these, and passes nothing but the hidden state between chunks."""
+    """The runner takes one cache shape, window and chunk length, and passes only the hidden state between chunks."""
     layers = program.find("attention")
     if not layers:
         raise _refusal("attention layers", [])

@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from llmc.bundle import manifest
 from llmc.bundle.ports import Interface, PortEntry
 from llmc.compiler.capabilities import Capabilities
-from llmc.compiler.ir import Node, Program, Stage
+from llmc.compiler.ir import Program, Stage
 from llmc.compiler.pipeline import Pass
 from llmc.errors import InputError, UnsupportedError
 from llmc.inputs.options import ExportOptions
@@ -43,15 +42,11 @@ class MediaTekTarget(Target):
     packages = ("executorch",)
     copies_text_files = True
     cache_precisions = ("fp32",)
-    attends_whole_cache = False  # it does, but the runner takes one cache size, so --context must add no smaller ones
+    one_cache_size = True
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
-        if find_spec("executorch") is None:
-            raise UnsupportedError(
-                "Target mediatek needs the Python package executorch, which is not installed. "
-                'Run `pip install ".[executorch]"` in llmc\'s source folder.'
-            )
+        self.require_packages(extra="executorch")
         check_shapes(options.shapes)
         if len(self.chosen_socs) > 1:
             raise InputError(
@@ -82,18 +77,12 @@ class MediaTekTarget(Target):
         return Capabilities(
             ops=frozenset({"input", *RULES}),
             groups={4: (None,), 8: (None,)},
+            float_bits=() if self.soc else (16, 32),
             signed_scales=False,
             short_groups=False,
             static_activations=self.form.static,
             features=ATTENTION_FEATURES - {"position_switch"},  # the runner keeps its KV cache across LongRoPE's switch
             max_file_bytes=2 * GIB,
-        )
-
-    def objection(self, node: Node) -> str | None:
-        return (
-            f"its runner keeps no state for {node.op}, only a KV cache"
-            if node.states and node.op != "attention"
-            else None
         )
 
     def state_layout(self) -> StateLayout:
@@ -136,23 +125,21 @@ class MediaTekTarget(Target):
             for stage in stages[1:]
         }
         settings = {"files": files, "backends": [], "width": table.shape[1], "window": window}
-        entry = manifest.TargetEntry("mediatek", self.computes, "returned", stages, settings=settings)
-        return Build(replace(entry, socs=list(self.chosen_socs)), jobs)
+        return Build(manifest.TargetEntry("mediatek", self.computes, "returned", stages, settings=settings), jobs)
 
     def complete(self, program: Program, build: Build, bundle: Path) -> Build:
         folder, chunks = bundle / self.name, self._chunk_files(program)
-        flags, wrapping = launch.model_flags(program, chunks, max(self.options.shapes)), ("", "")
+        flags, wrapping = launch.model_flags(program, chunks, max(self.options.shapes)), text.Wrapping()
         if Tokenizer.exists(bundle):
             tokenizer = Tokenizer(bundle)
-            vocabulary = sum(head.graph.output.size for head in chunks[-1].heads)
-            flags |= text.write_tokenizer(bundle, folder, tokenizer, vocabulary)
+            flags |= text.write_tokenizer(bundle, folder, tokenizer, program.vocabulary)
             wrapping = text.chat_wrapping(tokenizer)
             del tokenizer  # the trial loads its own
             remedy = "It takes only text, so use -t executorch with a runner of your own."
             warn_of_differences(bundle, folder, "pytorch_tokenizers", RUNNER, None, remedy)
         else:
             logging.getLogger("llmc").warning("The model has no tokenizer, and %s cannot start without one.", RUNNER)
-        launch.write_script(folder, flags, *wrapping)
+        launch.write_script(folder, flags, wrapping)
         if self.sdk:
             from llmc.targets.executorch.partitioned import backends_of
 

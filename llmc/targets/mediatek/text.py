@@ -5,17 +5,29 @@ from __future__ import annotations
 import json
 import logging
 import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmc.bundle.folder import read_json_object
 from llmc.errors import InputError
-from llmc.runtime.text import GENERATION_CONFIG_NAME, Tokenizer
+from llmc.runtime.text import GENERATION_CONFIG_NAME, ChatOptions, Tokenizer
 from llmc.runtime.text.tokenizer import TOKENIZER_CONFIG_NAME, TOKENIZER_NAME
 
 log = logging.getLogger("llmc")
 
 _MARKER = "llmcMessageMarker"
 _USER_TURN = {"role": "user", "content": _MARKER}
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """What the chat template puts around one user message, less a start token that encoding adds."""
+
+    before: str = ""
+    after: str = ""
+    dates: Mapping[str, str] = field(default_factory=dict)  # today as the template writes it, and its strftime pattern
 
 
 def write_tokenizer(bundle: Path, folder: Path, tokenizer: Tokenizer, vocabulary: int) -> dict[str, int]:
@@ -41,16 +53,16 @@ def write_tokenizer(bundle: Path, folder: Path, tokenizer: Tokenizer, vocabulary
     return {"vocab_size": min(tokenizer.vocab_size, vocabulary), **chosen}
 
 
-def chat_wrapping(tokenizer: Tokenizer) -> tuple[str, str]:
-    """Returns what the chat template puts before and after one user message, less a start token that encoding adds."""
+def chat_wrapping(tokenizer: Tokenizer) -> Wrapping:
     if not tokenizer.has_chat_template:
-        return "", ""
+        return Wrapping()
     parts = _rendered(tokenizer, [_USER_TURN], generation_prompt=True)
     if len(parts) != 2:
         log.warning("The chat template does not wrap a lone user message, so run.sh passes its text on unchanged.")
-        return "", ""
+        return Wrapping()
     start = tokenizer.decode(tokenizer.encode(""), special_tokens=True)
-    return parts[0].removeprefix(start), parts[1]
+    patterns = sorted(tokenizer.template_for(ChatOptions()).date_patterns, key=len, reverse=True)
+    return Wrapping(parts[0].removeprefix(start), parts[1], {time.strftime(pattern): pattern for pattern in patterns})
 
 
 def _stop_ids(bundle: Path, tokenizer: Tokenizer) -> list[int]:

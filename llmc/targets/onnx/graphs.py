@@ -53,7 +53,7 @@ def flexible_graph(
         return builder.op("Slice", x, first, builder.constant([2**31]), builder.constant([1]))
 
     kept = lower_body(lowering, program, builder.reshape(ids, 1, -1), kept_rows)
-    vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))
+    vocabulary = program.vocabulary
     _finish(builder, lower_head(lowering, program, kept), interface.main_output, ("kept", vocabulary))
     return builder
 

@@ -30,7 +30,7 @@ def describe_model(program: Program, context: int) -> dict[str, Any]:
     return {
         "type": "decoder",
         "context_length": context,
-        "vocab_size": sum(stage.graph.output.size for stage in program.with_role("head")),
+        "vocab_size": program.vocabulary,
         "decoder": {
             "filename": MODEL_FILE,
             "session_options": {"provider_options": []},
@@ -54,7 +54,7 @@ def write_config(bundle: Path, folder: Path, model: dict[str, Any], search_keys:
     """Writes the config and the tokenizer's files, and warns where the stock runtime handles text differently."""
     settings = applied_settings(bundle, RUNTIME, (*search_keys, "eos_token_id"))
     ids = {name: settings[name] for name in ("bos_token_id", "eos_token_id") if settings.get(name) not in (None, [])}
-    # The runtime masks out the pad id anywhere in a batch, and its default of 0 is a real token.
+    # The runtime masks out pad ids at the end of a batch's row, and its default of 0 is a real token.
     ids["pad_token_id"] = settings.get("pad_token_id", model["vocab_size"] - 1)
     search = {name: settings[name] for name in search_keys if name in settings}
     longest = min(settings.get("max_length", model["context_length"]), model["context_length"])

@@ -121,7 +121,7 @@ def decoder_graph(
         last = lower_body(lowering, program, ids, lambda x, _size: op("GatherND", x, indices, batch_dims=1))
     for past, present in map(cache.ports, interface.states_in(_NO_SLOT)):
         builder.node("Identity", [past], [present])
-    vocabulary = sum(stage.graph.output.size for stage in program.with_role("head"))
+    vocabulary = program.vocabulary
     logits = builder.output("logits", np.float32, ["batch", "tokens" if all_logits else 1, vocabulary])
     builder.node("Identity", [lower_head(lowering, program, last)], [logits])
     return builder

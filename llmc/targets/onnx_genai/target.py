@@ -10,6 +10,7 @@ from llmc.bundle.manifest import TargetEntry
 from llmc.compiler.capabilities import Capabilities
 from llmc.compiler.ir import Program
 from llmc.errors import UnsupportedError
+from llmc.shapes import largest_cache
 from llmc.targets.adapter_files import with_adapter_files
 from llmc.targets.base import Build, Job
 from llmc.targets.interface import StateLayout, whole_interface
@@ -54,12 +55,12 @@ class OnnxGenAiTarget(OnnxTarget):
         all_logits = ALL_LOGITS.of(self.options)
         graphs = {MODEL_FILE: partial(decoder_graph, program, interface, files, self.int8_activations, all_logits)}
         size = sum(graph_bytes(stage, self.int8_activations) for stage in program.stages)
-        finishing = tokenizer_trial_memory(sum(stage.graph.output.size for stage in program.with_role("head")))
+        finishing = tokenizer_trial_memory(program.vocabulary)
         write = Job("graph", partial(write_graphs, graphs), (MODEL_FILE,), memory=finishing, size=size, work=0.1)
         entry = TargetEntry("onnx_genai", self.computes, "state", [], self.path(MODEL_FILE), interface=interface)
         return with_adapter_files(Build(entry, [write, *files.jobs()]), self, program, ADAPTER_FORM)
 
     def complete(self, program: Program, build: Build, bundle: Path) -> Build:
-        model = describe_model(program, max(shape.cache for shape in self.options.shapes))
+        model = describe_model(program, largest_cache(self.options.shapes))
         write_config(bundle, bundle / self.name, model)
         return super().complete(program, build, bundle)

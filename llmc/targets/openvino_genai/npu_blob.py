@@ -9,8 +9,8 @@ from llmc.targets.base import Job
 from llmc.targets.openvino.npu import costs
 from llmc.targets.openvino.npu.compiler import PROPERTIES, Compiler, Source
 
-# The plugin pads its lengths to the first. It prefills a longer prompt in steps of the second, which must divide it.
-_ALIGNMENT, _PREFILL_STEP = 64, 1024
+_ALIGNMENT = 64  # the plugin pads its lengths to a multiple of this
+_PREFILL_STEP = 1024  # it prefills a longer prompt in such steps, so they must divide the longest prompt
 
 
 def blob_file(chip: str) -> str:

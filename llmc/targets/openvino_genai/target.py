@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from llmc.bundle.manifest import TargetEntry
@@ -21,6 +20,7 @@ from llmc.inputs.precision import Precision
 from llmc.passes.half_safety import HalfSafety
 from llmc.passes.staging import AssignCache
 from llmc.runtime.text import Tokenizer
+from llmc.shapes import largest_cache
 from llmc.targets.adapter_files import with_adapter_files
 from llmc.targets.base import Build, Checking, Target
 from llmc.targets.interface import StateLayout, whole_interface
@@ -59,12 +59,8 @@ class OpenVinoGenAiTarget(Target):
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
-        if missing := [name for name in self.packages if not find_spec(name.replace("-", "_"))]:
-            raise UnsupportedError(
-                f"Target openvino-genai needs the package {missing[0]}, which is not installed. "
-                'Run `pip install ".[openvino-genai]"` in llmc\'s source folder.'
-            )
-        self.context = max(shape.cache for shape in options.shapes)
+        self.require_packages(extra="openvino-genai")
+        self.context = largest_cache(options.shapes)
         if self.chosen_socs and options.cache_precision == "int8":
             raise UnsupportedError(
                 f"{RUNTIME} keeps its KV cache in float16 on an NPU. Leave out --cache-precision, or use -t openvino."

@@ -20,7 +20,7 @@ from llmc.inputs.precision import Precision
 from llmc.passes.activations import BalanceCache, ObserveRanges, ShrinkFirstToken
 from llmc.passes.staging import Chunk
 from llmc.runtime.engines.qnn_support import CHIPS, PACKAGE, is_emulated, npu_device
-from llmc.shapes import Shape
+from llmc.shapes import Shape, largest_cache
 from llmc.targets.base import Build, Checking, Job, Target, graph_name, stage_entry
 from llmc.targets.interface import ATTENTION_FEATURES, StateLayout, stage_interfaces
 from llmc.targets.qnn import costs
@@ -71,6 +71,10 @@ class QnnTarget(Target):
                 ", ".join(CHIPS),
             )
 
+    def warnings(self) -> list[str]:
+        idle = not self.share_weights and not self.chosen_socs
+        return ["--no-share-weights changes nothing: without --soc, no binary is compiled."] if idle else []
+
     def capabilities(self) -> Capabilities:
         return Capabilities(
             ops=frozenset({"input", *RULES}),
@@ -98,7 +102,7 @@ class QnnTarget(Target):
         )
 
     def passes(self) -> list[Pass]:
-        positions = max(shape.cache for shape in self.options.shapes)
+        positions = largest_cache(self.options.shapes)
         staging = [
             replace(step, auto_layers=_AUTO_LAYERS) if isinstance(step, Chunk) else step for step in super().passes()
         ]

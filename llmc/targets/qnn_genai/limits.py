@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from llmc.compiler.ir import Program
 from llmc.errors import InputError, UnsupportedError
-from llmc.shapes import DEFAULT_STEP, Shape
+from llmc.inputs.options import ExportOptions
+from llmc.shapes import DEFAULT_STEP, Shape, largest_cache
 
 
-def prompt_shape(shapes: Sequence[Shape]) -> Shape:
+def prompt_shape(options: ExportOptions) -> Shape:
     """Returns the shape that takes the prompt, or raises if the stock runtime cannot use these shapes.
 
     It pads a prompt to whole steps without checking that the padding fits, so the context must be whole steps too.
     """
-    step, cache = max(shape.tokens for shape in shapes), max(shape.cache for shape in shapes)
+    shapes = options.shapes
+    step, cache = max(shape.tokens for shape in shapes), largest_cache(shapes)
     if step == 1 or set(shapes) != {Shape(step, cache), Shape(1, cache)}:
         need = "one shape for the prompt and one of 1 token, with the same cache size"
     elif cache % step or cache < 2 * step:
@@ -25,7 +25,7 @@ def prompt_shape(shapes: Sequence[Shape]) -> Shape:
     cache = max(2, -(-cache // step)) * step
     raise InputError(
         f"Target qnn-genai cannot take the shapes {', '.join(map(str, shapes))}: onnxruntime-genai needs {need}. "
-        f"Use --shapes {Shape(step, cache)},{Shape(1, cache)}."
+        f"Use --shapes {Shape(step, cache)},{Shape(1, cache)}{' in place of --context' if options.context else ''}."
     )
 
 

@@ -32,18 +32,13 @@ _COMMON_OPTIONS = {"graph_optimization_level": "ORT_DISABLE_ALL", "intra_op_num_
 _ON_CPU = {"session_options": {**_COMMON_OPTIONS, "provider_options": []}}
 
 
-def vocabulary(program: Program) -> int:
-    """Returns the number of real logits. It is also the pad id, so that no prompt can contain that id."""
-    return sum(stage.graph.output.size for stage in program.with_role("head"))
-
-
 def connecting_graphs(program: Program, entry: TargetEntry, context: int) -> dict[str, OnnxBuilder]:
     """Returns the graphs that the pipeline runs besides the stages, by file name."""
     heads = program.with_role("head")
     interfaces = {stage.name: stage.interface for stage in entry.stages}
     slices = {interfaces[head.name].main_output: head.graph.output.size for head in heads}
     return {
-        INPUTS_FILE: host_graphs.step_inputs(list(interfaces.values()), context, vocabulary(program)),
+        INPUTS_FILE: host_graphs.step_inputs(list(interfaces.values()), context, program.vocabulary),
         PROMPT_CACHE_FILE: cache_update(list(interfaces.values()), context, for_prompt=True),
         TOKEN_CACHE_FILE: cache_update(list(interfaces.values()), context, for_prompt=False),
         LAST_TOKEN_FILE: host_graphs.last_token(_HIDDEN, heads[0].graph.input.size),
@@ -59,8 +54,8 @@ def describe_pipeline(
     return {
         "type": "decoder-pipeline",
         "context_length": prompt.cache,
-        "vocab_size": vocabulary(program) + 1,
-        "pad_token_id": vocabulary(program),
+        "vocab_size": program.vocabulary + 1,
+        "pad_token_id": program.vocabulary,  # past the real logits, so that no prompt can contain it
         "decoder": {
             "session_options": {
                 **_COMMON_OPTIONS,

@@ -21,7 +21,7 @@ from llmc.targets.interface import ATTENTION_FEATURES, StateLayout
 from llmc.targets.onnx_genai.config import SEARCH_KEYS, tokenizer_trial_memory, write_config
 from llmc.targets.qnn.target import QnnTarget
 from llmc.targets.qnn_genai.limits import check_stages, prompt_shape
-from llmc.targets.qnn_genai.pipeline import connecting_graphs, describe_pipeline, vocabulary
+from llmc.targets.qnn_genai.pipeline import connecting_graphs, describe_pipeline
 
 # The runtime counts a prompt's padding towards both lengths, so the model's own values would not mean the same.
 _SEARCH_KEYS = tuple(key for key in SEARCH_KEYS if key not in ("min_length", "max_length"))
@@ -30,12 +30,12 @@ _SEARCH_KEYS = tuple(key for key in SEARCH_KEYS if key not in ("min_length", "ma
 class QnnGenAiTarget(QnnTarget):
     name = "qnn-genai"
     copies_text_files = True
-    attends_whole_cache = False  # it does, but the runtime takes one cache size, so --context must add no smaller ones
+    one_cache_size = True
     engine = "qnn_genai"
     keys_shaped_as_values = True
 
     def __init__(self, options: ExportOptions) -> None:
-        self.prompt = prompt_shape(options.shapes)
+        self.prompt = prompt_shape(options)
         super().__init__(options)
         if len(self.chosen_socs) > 1:
             raise InputError(
@@ -71,7 +71,7 @@ class QnnGenAiTarget(QnnTarget):
             "pipeline graphs",
             partial(_write_files, files),
             tuple(files),
-            memory=tokenizer_trial_memory(vocabulary(program)),
+            memory=tokenizer_trial_memory(program.vocabulary),
             size=sum(map(len, files.values())) + config_bytes,
             work=0.1,
         )

@@ -96,8 +96,10 @@ def test_faulty_jobs_are_refused_before_any_runs(run, tmp_path, second, words):
 
 
 def test_notices_reach_the_user_and_vendor_output_does_not(run, caplog, capfd):
-    run([Job("a", functions.warn, ("out",), isolated=True)])
-    assert caplog.messages == ["100% of ops fell back"]
+    for _ in ("compiled", "from the cache"):
+        caplog.clear()
+        run([Job("a", functions.warn, ("out",), isolated=True)])
+        assert caplog.messages[0] == "100% of ops fell back"
     assert "vendor chatter" not in "".join(capfd.readouterr())
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -138,6 +140,17 @@ def test_the_script_takes_a_message_to_the_models_reply(model, bundle):
     assert runner.tokenizer().eos_tok() == EOS_ID
     assert runner.reply(runner.prefill(ids)[-1], 5) == reference_greedy(model, ids, 5)
     assert launch(runner.folder, "--prompt_file=mine.txt")[0]["prompt_file"] == "mine.txt"
+    with pytest.raises(subprocess.CalledProcessError):  # the runner would answer the last message again
+        launch(runner.folder, "--max_response=5", message)
+
+
+def test_the_script_tells_the_model_the_device_s_date(model, tmp_path):
+    source = shutil.copytree(model, tmp_path / "model")
+    template = source / "chat_template.jinja"
+    template.write_text("It's {{ strftime_now('%d %b %Y') }}.\n" + template.read_text())
+    folder = export(source, tmp_path / "out", shapes="1t64c", verify=False).path / "mediatek"
+    assert time.strftime("%d %b %Y") not in (folder / "run.sh").read_text()
+    assert launch(folder, "Hi")[1].startswith(time.strftime("It's %d %b %Y.\n"))
 
 
 def test_the_start_token_comes_once_and_the_stop_token_is_the_one_that_ends_a_turn(model, tmp_path):
@@ -184,6 +197,7 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope
         ("llama", {}, {"precision": "A8W4"}, "no precision A8W4"),
         ("llama", {}, {"socs": "mt6991"}, "Use -p A16W4 or A16W8"),
         ("llama", {}, {"socs": "mt6991,mt6989", "precision": "A16W4"}, "for one chip"),
+        ("llama", {}, {"socs": "mt6991", "precision": "A16W4", "overrides": {"*.down_proj": "fp16"}}, "16-bit floats"),
         ("phi3", LONG_ROPE, {}, "LongRoPE.*at most 32c"),
         (
             "deepseek_v3",

@@ -11,6 +11,8 @@ import pytest
 
 import llmc
 from llmc.errors import InputError, UnsupportedError
+from llmc.exporter.targets import with_context_shapes
+from llmc.inputs.options import ExportOptions
 from llmc.targets.qnn_genai.target import QnnGenAiTarget
 from tests.support.families import ATTENTION_VARIANTS, SHARED_CACHE
 from tests.support.models import EOS_ID, reference_logits, tiny_model
@@ -199,6 +201,11 @@ def test_lengths_that_would_count_the_padding_are_not_applied(tmp_path, caplog):
 def test_options_that_the_stock_runtime_cannot_take_are_refused(llama, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         export(llama, tmp_path, dry_run=True, **options)
+
+
+def test_a_context_gets_one_cache_size_also_beside_a_target_that_takes_several():
+    options = with_context_shapes(ExportOptions(model="any", targets=["qnn", "qnn-genai"], context=4096))
+    assert list(map(str, options.shapes)) == ["256t4096c", "1t4096c"]
 
 
 def test_models_that_the_stock_runtime_cannot_run_are_refused(tmp_path):

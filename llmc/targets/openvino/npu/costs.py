@@ -10,7 +10,7 @@ from llmc.compiler.structure import split_layers, split_sections
 from llmc.shapes import Shape
 from llmc.units import KIB, MIB
 
-# A plan comes before the float16 pass, whose factors can split one kind of layer into a few. Two is usual.
+# A plan comes before the float16 pass, whose factors can split one kind of layer into two, or rarely more.
 FLOAT16_VARIANTS = 3
 
 _COMPILER_MEMORY = 300 * MIB  # the worker, Wine's server, and the compiler at rest
