@@ -16,15 +16,18 @@ add_library(llmc
   src/ops/tables.c
   src/kernels/choose.c src/kernels/portable.c)
 
-string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)
-if(processor MATCHES "x86_64|amd64")
+# The compiler is asked, as in choose.c: a cross build need not set CMAKE_SYSTEM_PROCESSOR.
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" LLMC_X86_64)
+check_symbol_exists(__aarch64__ "" LLMC_AARCH64)
+if(LLMC_X86_64)
   target_sources(llmc PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
   set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(src/kernels/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
   if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU") # it cannot align the stack for these registers
     target_compile_options(llmc PRIVATE -Wa,-muse-unaligned-vector-move)
   endif()
-elseif(processor MATCHES "aarch64|arm64")
+elseif(LLMC_AARCH64)
   target_sources(llmc PRIVATE src/kernels/dotprod.c)
   set_source_files_properties(src/kernels/dotprod.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
@@ -39,6 +42,9 @@ target_compile_options(llmc PRIVATE -Wall -Wextra -Wpedantic $<$<BOOL:${LLMC_WER
 target_compile_options(llmc PRIVATE "$<IF:$<BOOL:${LLMC_COMPACT}>,-O1;-DLLMC_COMPACT,-O3>")
 find_package(Threads REQUIRED)
 target_link_libraries(llmc PRIVATE Threads::Threads m)
+if(MINGW AND BUILD_SHARED_LIBS) # otherwise the DLL needs two of MinGW's beside it
+  target_link_options(llmc PRIVATE -static)
+endif()
 
 install(TARGETS llmc)
 install(FILES include/llmc.h TYPE INCLUDE)

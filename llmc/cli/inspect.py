@@ -81,7 +81,8 @@ def _describe(bundle: Bundle, present: list[str]) -> Iterator[str]:
         width = max((len(stage.name) for stage in target.stages), default=0)
         yield from (f"  {stage.name:<{width}}  {_describe_stage(stage)}" for stage in target.stages)
         for adapter, file in target.adapters.items():
-            yield f"  Adapter {adapter}: {file} ({format_size(manifest.files[file].size)})"
+            size = "the model's file" if file == target.flexible else format_size(manifest.files[file].size)
+            yield f"  Adapter {adapter}: {file} ({size})"
         if target.flexible:
             yield f"  Whole model with a dynamic token count: {target.flexible}"
 

@@ -20,22 +20,23 @@ int main(int argc, char **argv) {
     }
     llmc_model *model;
     check(llmc_open(argv[1], NULL, &model));
-    size_t count = (size_t)argc - 3, choices = llmc_describe(model)->logits;
-    int32_t *tokens = malloc(count * sizeof *tokens);
+    size_t length = (size_t)argc - 3, choices = llmc_describe(model)->logits;
+    int32_t *tokens = malloc((length + llmc_describe(model)->context) * sizeof *tokens);
     float *logits = malloc(choices * sizeof *logits);
     if (!tokens || !logits)
         return 1;
-    for (size_t index = 0; index < count; index++)
+    for (size_t index = 0; index < length; index++)
         tokens[index] = atoi(argv[3 + index]);
 
-    llmc_expect_length(model, count + (size_t)atoi(argv[2]));
-    for (int left = atoi(argv[2]); left > 0; left--, count = 1) {
-        check(llmc_step(model, tokens, count, 1, logits));
-        tokens[0] = 0;
+    for (int left = atoi(argv[2]); left > 0; left--) {
+        llmc_expect_length(model, length); // a LongRoPE model starts again when the text passes its switch
+        size_t known = llmc_position(model), best = 0;
+        check(llmc_step(model, tokens + known, length - known, 1, logits));
         for (size_t token = 1; token < choices; token++)
-            if (logits[token] > logits[tokens[0]])
-                tokens[0] = (int32_t)token;
-        printf("%d\n", (int)tokens[0]);
+            if (logits[token] > logits[best])
+                best = token;
+        tokens[length++] = (int32_t)best;
+        printf("%d\n", (int)best);
     }
     free(logits);
     free(tokens);

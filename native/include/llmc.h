@@ -41,7 +41,7 @@ typedef struct {
     uint32_t threads;    // by default, one for each processor that this process may use
     const char *kernels; // a name from llmc_kernels(); by default the fastest
     uint64_t max_memory; // refuse a model whose state and buffers need more bytes than this
-    bool stream_weights; // hand mapped weights back to the system after each use: slow, but takes little memory
+    bool stream_weights; // llmc_open only: give weights back to the system after use. Slow, but needs little memory
 } llmc_options;
 
 typedef struct {
@@ -101,7 +101,8 @@ LLMC_API size_t llmc_snapshot_size(const llmc_model *model, llmc_parts parts, si
 
 LLMC_API llmc_status llmc_save(const llmc_model *model, llmc_parts parts, size_t position, void *snapshot, size_t size);
 
-// Restores a snapshot's parts and its adapter, or changes nothing. LLMC_RECENT alone needs the same text's history.
+// Restores a snapshot's parts and its adapter, or changes nothing. LLMC_HISTORY alone drops the recent parts, so
+// restore it first. LLMC_RECENT alone needs the same text's history.
 LLMC_API llmc_status llmc_restore(llmc_model *model, const void *snapshot, size_t size);
 
 #ifdef __cplusplus

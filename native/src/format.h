@@ -65,8 +65,8 @@ typedef struct {
 //
 // Floats: for each column, a value for each row.
 // Integers: for each group of columns, a float16 scale for each row, perhaps a float16 zero point for each, and then
-// the group's spans. A span is 32 or 64 columns, stored in runs of 4 bytes for each row. Those are 4 signed columns, or
-// 8 columns plus 8: the first four in the low nibbles.
+// the group's spans. A span is 32 or 64 columns, stored in runs of 4 bytes for each row. A run holds four signed 8-bit
+// weights, or eight 4-bit ones, each stored as its value plus 8, with the first four in the low nibbles.
 typedef struct {
     uint64_t offset;
     uint32_t rows, columns, experts; // `rows` are one expert's
@@ -131,7 +131,7 @@ typedef enum { REDUCE_SUM, REDUCE_MEAN, REDUCE_MAX, REDUCE_KINDS } reduce_kind;
 typedef struct {
     uint32_t kind, variant;
     uint32_t kept_only; // no state depends on it, so it runs only for the tokens whose logits are wanted
-    uint32_t state;     // an index. Values follow their keys
+    uint32_t state;     // an index. A KV cache's values are the state after its keys
     uint32_t dims[4];
     float factors[2];
     operand operands[OPERANDS];

@@ -44,7 +44,12 @@ void free_pages(void *start, size_t size) {
     VirtualFree(start, 0, MEM_RELEASE);
 }
 
-size_t usable_processors(void) { return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+size_t usable_processors(void) {
+    DWORD_PTR allowed = 0, present = 0;
+    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present) && allowed != present)
+        return (size_t)__builtin_popcountll(allowed);
+    return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+}
 
 #else
 

@@ -3,6 +3,8 @@
 #ifndef LLMC_PLATFORM_H
 #define LLMC_PLATFORM_H
 
+#include "names.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

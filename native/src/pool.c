@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { SPINS_BETWEEN_CHECKS = 64 };
 
@@ -30,6 +31,7 @@ typedef struct {
 
 struct pool {
     size_t threads, started, bytes;
+    pid_t process;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_bool stopping;
@@ -180,6 +182,7 @@ pool *pool_start(size_t threads) {
         return NULL;
     pool->threads = threads;
     pool->bytes = bytes;
+    pool->process = getpid();
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
     for (pool->started = 1; pool->started < threads; pool->started++) {
@@ -193,12 +196,17 @@ pool *pool_start(size_t threads) {
     return pool;
 }
 
-void pool_stop(pool *pool) {
+static void end_threads(pool *pool) {
     pool->stopping = true;
     wake_all(pool);
     for (size_t index = 1; index < pool->started; index++)
         pthread_join(pool->workers[index].thread, NULL);
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
+}
+
+void pool_stop(pool *pool) {
+    if (pool->process == getpid()) // a forked child has none of the threads, and would wait for them for ever
+        end_threads(pool);
     free_pages(pool, pool->bytes);
 }

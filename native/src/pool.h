@@ -3,6 +3,8 @@
 #ifndef LLMC_POOL_H
 #define LLMC_POOL_H
 
+#include "names.h"
+
 #include <stddef.h>
 
 typedef struct pool pool;

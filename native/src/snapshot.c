@@ -119,6 +119,8 @@ llmc_status llmc_restore(llmc_model *model, const void *snapshot, size_t size) {
             next = transfer(kept, first, header.position, next + sizeof first, false);
             kept->first = first;
             kept->end = header.position;
+        } else if (header.parts == LLMC_HISTORY) {
+            kept->first = kept->end = 0; // it may be from another text
         }
     }
     model->position = header.position;

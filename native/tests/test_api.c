@@ -111,6 +111,13 @@ static void test_snapshots(void) {
     CHECK(llmc_restore(second, snapshot, size) == LLMC_OK);
     follow(second, length, 3);
     free(snapshot);
+
+    snapshot = save(first, LLMC_HISTORY, &size); // alone, it must not join the windows of another text
+    bool has_recent = llmc_snapshot_size(first, LLMC_EVERYTHING, length - 9) > size;
+    CHECK(llmc_go_back(second, 0) == LLMC_OK && llmc_step(second, other_text, length - 9, 0, NULL) == LLMC_OK);
+    CHECK(llmc_restore(second, snapshot, size) == LLMC_OK);
+    CHECK(llmc_step(second, text, 1, 0, NULL) == (has_recent ? LLMC_CANNOT_RESUME : LLMC_OK));
+    free(snapshot);
     llmc_close(first);
     llmc_close(second);
 }

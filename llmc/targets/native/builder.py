@@ -32,6 +32,7 @@ class Builder:
         self.instructions: list[Instruction] = []
         self.values: dict[Node, View] = {}
         self.stored_slots: set[int] = set()
+        self.recurred: dict[int, View] = {}  # the result for each recurrent slot, which equal nodes share
         self.multiplied = {node.weight for node in graph.find("linear")}
         self._last: dict[Node, Instruction] = {}  # the instruction that gives a node's value, if it can take on more
 

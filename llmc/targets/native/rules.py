@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from llmc.compiler.ir import Node
 from llmc.compiler.weights import TransposedWeight
@@ -115,6 +116,13 @@ def _recurrence(builder: Builder, node: Node) -> View:
     )
 
 
+def _once_for_each_slot(rule: Callable[[Builder, Node], View], builder: Builder, node: Node) -> View:
+    """A second op on the same slot would advance its state twice."""
+    if (slot := node.attrs["slot"]) not in builder.recurred:
+        builder.recurred[slot] = rule(builder, node)
+    return builder.recurred[slot]
+
+
 def _first(builder: Builder, node: Node) -> View:
     return builder.values[node.inputs[0]]
 
@@ -138,8 +146,8 @@ RULES: dict[str, Callable[[Builder, Node], View]] = {
     "position": _position,
     "rope": _rope,
     "attention": _attention,
-    "causal_conv": _convolution,
-    "linear_attention": _recurrence,
+    "causal_conv": partial(_once_for_each_slot, _convolution),
+    "linear_attention": partial(_once_for_each_slot, _recurrence),
     "embedding": matrices.embedding,
     "linear": matrices.linear,
     "expert_linear": matrices.expert_linear,

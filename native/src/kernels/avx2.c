@@ -50,7 +50,9 @@ ALWAYS_INLINE vf vf_as_exponent(vf x) { return (vf){as_exponent(x.low), as_expon
 ALWAYS_INLINE __m256 load_halves(const void *x) { return _mm256_cvtph_ps(_mm_loadu_si128(x)); }
 ALWAYS_INLINE vf vf_load_halves(const uint8_t *x) { return (vf){load_halves(x), load_halves(x + 16)}; }
 
-ALWAYS_INLINE __m256 load_bytes(const void *x) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(x))); }
+ALWAYS_INLINE __m256 load_bytes(const void *x) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)x)));
+}
 ALWAYS_INLINE vf vf_load_bytes(const uint8_t *x) { return (vf){load_bytes(x), load_bytes(x + 8)}; }
 
 ALWAYS_INLINE void vf_store(float *out, vf x) {

@@ -20,6 +20,7 @@ ALWAYS_INLINE void round_span(vf *values, size_t vectors, rounded_span *out) {
         values[v] = vf_fma(integers, vf_set(-scale), values[v]);
     }
     vf_fold_sum(sum, four);
+    // The sums of the first two and of the last two of every four integers.
     float front = four[0] + four[1], back = four[2] + four[3];
     // An overflow must reach the logits, so it goes on in the scale.
     bool finite = fabsf(front) + fabsf(back) <= 127 * LONGEST_SPAN;

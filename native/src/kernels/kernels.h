@@ -7,6 +7,7 @@
 #define LLMC_KERNELS_H
 
 #include "../format.h"
+#include "../names.h"
 
 #include <stdbool.h>
 #include <stddef.h>

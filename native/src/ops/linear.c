@@ -23,7 +23,7 @@ typedef struct {
     running running;
     size_t choices, planes;
     size_t panels, panel_bytes;
-    size_t inputs;      // that are prepared. Choices of one token share one, if it is the step's only token
+    size_t inputs;      // how many are prepared. In a step of one token, all its choices share one
     uint32_t *uses;     // token * choices + choice, sorted by expert
     batch *batches;     // of the experts that are in use
     uint8_t *prepared;  // the inputs in the order of `uses`: rows of floats, or [span][input][plane] rounded spans

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,21 @@ def check_ops(tmp_path):
 @pytest.mark.parametrize("name", ["plain", *(pytest.param(name, marks=full) for name in ("address", "thread"))])
 def test_the_c_tests_pass(exported, built, name):
     built(name).run("test_api", *(model_file(exported(model)) for model in MODELS))
+
+
+def test_a_static_build_defines_only_names_with_the_prefix(built):
+    listed = run("nm", "-g", "--defined-only", "--format=just-symbols", built("plain").folder / "libllmc.a").split()
+    assert "llmc_open" in listed
+    assert [name for name in listed if not name.lstrip("_").startswith("llmc_")] == []
+
+
+def test_a_forked_child_can_close_a_model(exported):
+    script = (
+        "import llmc, os, signal, sys; session = llmc.load(sys.argv[1], threads=2); session.logits([1, 2, 3])\n"
+        "if not os.fork(): signal.alarm(20); session.close(); os._exit(0)\n"
+        "print(os.wait()[1])"
+    )
+    assert run(sys.executable, "-c", script, exported("dense").path) == "0\n"
 
 
 @full

@@ -64,6 +64,14 @@ def test_every_grid_is_read_as_the_interpreter_reads_it(tmp_path, precision, lim
         assert np.abs(actual - expected).max() < max(limit, 1e-3) * np.abs(expected).max()
 
 
+def test_equal_recurrent_nodes_advance_their_state_once(tmp_path):
+    x, weights = embedded(), {"weight": weight(48, 3)}
+    twins = Graph(op("concat", *(op("causal_conv", x, weights=weights) for _ in range(2)), axis=0))
+    graph, engine = lower(tmp_path, open_target(Setup("native", "FP32", 0)), twins)
+    found = np.concatenate([rows.numpy() for _, rows in run_whole(engine, [IDS], [(0, 10), (10, 11)], len(IDS))])
+    np.testing.assert_allclose(found, run_graph(graph, IDS).numpy(), atol=1e-5)
+
+
 def test_a_layer_is_eleven_ops_and_a_prompt_skips_the_last_ones(exported):
     data = model_file(exported("dense")).read_bytes()
     *_, states, programs, ops, _, _ = format.HEADER.unpack_from(data)

@@ -69,12 +69,13 @@ class _Model:
         self.position_offset = 0
 
     def bind_adapter(self, tensors: Tensors) -> None:
-        """Each step chooses the engine's adapter, since restoring a snapshot also changes it."""
+        """The factors are in the model's file. Each step names the adapter, since a restore also changes it."""
 
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         handle, adapter = self._handle, self._engine.adapter_name
         library, model = handle.library, handle.pointer
         handle.check(library.llmc_use_adapter(model, adapter and adapter.encode()))
+        # The offset is 0 or LongRoPE's switch, so this length is past the switch exactly when the text is.
         library.llmc_expect_length(model, self.position_offset + 1)
         handle.check(library.llmc_go_back(model, start))
         tokens, logits = np.ascontiguousarray(ids, np.int32), np.empty((keep, self._logits), np.float32)
