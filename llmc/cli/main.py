@@ -128,7 +128,7 @@ def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, ModuleNotFoundError) and error.name and error.name.partition(".")[0] != "llmc":
         return (
             f"This command needs the Python package {error.name.partition('.')[0]}, which is not installed. "
-            "A runtime-only install can run, chat, inspect, bench and verify --self-test. "
+            "A runtime-only install can run, chat, inspect, bench, pack and verify --self-test. "
             "For the rest, run `pip install .` in llmc's source folder."
         ), InputError.exit_code
     if isinstance(error, MemoryError):

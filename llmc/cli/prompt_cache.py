@@ -26,11 +26,14 @@ def use_prompt_cache(session: Session, file: str | None, system: str | None, opt
     path = Path(file).expanduser()
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}: {path.parent} is not a writable folder. Choose another place.")
+    session.decoder.check_saveable()
     if path.exists():
         session.restore(path)
     if system is not None or options["tools"] or options["documents"]:
         start = [] if system is None else [{"role": "system", "content": system}]
         shared = {name: options[name] for name in ("tools", "describe_tools", "documents", "template_args", "template")}
+        if options["tool_choice"] == "none":
+            shared["tools"] = None
         session.decoder.likely_prompt = session.encode([*start, {"role": "user", "content": "?"}], **shared)
 
     @click.get_current_context().call_on_close

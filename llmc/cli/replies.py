@@ -61,6 +61,7 @@ class _Printer:
         self._whole = whole
         self._in_reasoning = False
         self._last = ""  # written to standard output
+        self._calls: list[str] = []
 
     def show(self, piece: Piece) -> None:
         if self._whole:
@@ -70,10 +71,11 @@ class _Printer:
             write_text(piece.reasoning, sys.stderr)
             self._in_reasoning = True
         self._write(piece.content)
-        for call in piece.tool_calls:
-            self._write("\n" * (self._last[-1:] not in "\n") + json.dumps(call["function"], ensure_ascii=False))
+        self._calls += [json.dumps(call["function"], ensure_ascii=False) for call in piece.tool_calls]
 
     def finish(self) -> None:
+        for call in self._calls:
+            self._write("\n" * (self._last[-1:] not in "\n") + call)
         self._write("\n")
 
     def _write(self, text: str) -> None:

@@ -63,22 +63,36 @@ def command(
     chat += [] if messages is None else read_objects(messages, "messages")
     if messages is None or prompt is not None or prompt_file is not None:
         chat.append({"role": "user", "content": _read_prompt(prompt, prompt_file)})
+    elif _awaits_user(chat) and not options["continue_final_message"] and (piped := _piped()):
+        chat.append({"role": "user", "content": piped})
     session = llmc.load(bundle, **pop_session_options(options))
     use_prompt_cache(session, prompt_cache, system, options)
     as_chat = needs_template or (not raw and session.tokenizer is not None and session.tokenizer.has_chat_template)
     reply = session.generate(chat if as_chat else chat[0]["content"], **options)
+    if prompt_cache and options["max_new_tokens"] == 0:  # a reply of no tokens computes nothing to save
+        session.prefill(reply.prompt_ids, options["adapter"])
     result = show_reply(reply, session.context, options, stream=not as_json, stats=stats)
     if as_json:
         print_json(result | {"target": session.target, "device": session.device})
 
 
+def _awaits_user(chat: list[Any]) -> bool:
+    return not chat or chat[-1].get("role") in ("system", "assistant")
+
+
+def _piped() -> str:
+    return "" if sys.stdin.isatty() else read_stream(sys.stdin.buffer, "standard input", MAX_PROMPT_BYTES)
+
+
 def _read_prompt(prompt: str | None, prompt_file: str | None) -> str:
     if prompt is not None and prompt_file is not None:
         raise InputError("The prompt is given twice. Give either PROMPT or --prompt-file.")
-    if prompt_file == "-" or (prompt is None and prompt_file is None and not sys.stdin.isatty()):
+    if prompt_file == "-":
         prompt = read_stream(sys.stdin.buffer, "standard input", MAX_PROMPT_BYTES)
     elif prompt_file is not None:
         prompt = read_text(prompt_file, MAX_PROMPT_BYTES)
+    elif prompt is None:
+        prompt = _piped()
     if not prompt:
         raise InputError('The prompt is empty. Give one: llmc run BUNDLE "Hello", or use --prompt-file.')
     return prompt

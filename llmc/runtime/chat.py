@@ -88,6 +88,8 @@ class Chat:
         if isinstance(limit, int):
             room = min(room, limit)
         template_options = {field.name: options[field.name] for field in fields(ChatOptions) if field.name in options}
+        if options.get("tool_choice") == "none":
+            template_options["tools"] = None
 
         def prompt(dropped: int) -> list[Message]:
             return [*self._messages([*earlier[dropped:], turn]), *sent]

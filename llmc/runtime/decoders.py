@@ -149,6 +149,9 @@ class Decoder(ABC):
             self._release()
             self.engine.use_adapter(None)
 
+    def check_saveable(self) -> None:  # noqa: B027
+        """Raises unless `save` and `restore` can work."""
+
     def save(self, path: Path, origin: Origin) -> None:
         with self._lock:
             # After an interrupted step, the states may cover fewer tokens than `_cached` lists.
@@ -341,12 +344,18 @@ class FlexibleDecoder(Decoder):
     def _states(self) -> Mapping[str, Resumable]:
         return getattr(self._model, "states", {})
 
-    def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
+    def check_saveable(self) -> None:
         if not hasattr(self._loaded(), "states"):
+            remedy = (
+                "the static graphs (--static), or another target" if self.engine.target.stages else "another target"
+            )
             raise UnsupportedError(
                 f"The {self.engine.target.engine} engine does not expose its KV cache, so it cannot be saved or "
-                "restored. Run the static graphs (--static), or another target."
+                f"restored. Run {remedy}."
             )
+
+    def _saveable_states(self, position: int) -> Mapping[str, Resumable]:
+        self.check_saveable()
         return self._states()
 
     def _release(self) -> None:

@@ -59,6 +59,7 @@ class Generation(Iterator[Piece]):
     """A streamed reply. `stop_reason` is None while it runs, and stays None if it is closed early."""
 
     def __init__(self, decoder: Decoder, request: Request, writer: PieceWriter) -> None:
+        self.prompt_ids = request.prompt
         self.stats = Stats(len(request.prompt))
         self.stop_reason: StopReason | None = None
         self.stop_token: Piece | None = None  # the token that ended the reply, if one did

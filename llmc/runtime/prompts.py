@@ -39,7 +39,9 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self.tokenizer = Tokenizer(folder) if Tokenizer.exists(folder) else None
 
-    def encode(self, prompt: Prompt, chat: ChatOptions, shapes: Sequence[Shape] | None = None) -> Encoded:
+    def encode(
+        self, prompt: Prompt, chat: ChatOptions, shapes: Sequence[Shape] | None = None, opens_reply: bool = True
+    ) -> Encoded:
         """With `shapes`, it raises if the prompt exceeds their largest KV cache."""
         if chat.given and not is_chat(prompt):
             raise InputError(f"The chat template applies {chat.given[0]}. Give the prompt as a list of messages.")
@@ -49,14 +51,14 @@ class PromptEncoder:
         if is_chat(prompt):
             if shapes and len(prompt) > max(largest_cache(shapes), MANY_MESSAGES):
                 raise _too_long(f"{len(prompt):,} messages", shapes)
-            text = self.require_tokenizer().template_for(chat).render(prompt, True, chat)
+            text = self.require_tokenizer().template_for(chat).render(prompt, opens_reply, chat)
             self._check_text_length(text, shapes)
             return Encoded(self.check_ids(self.require_tokenizer().encode(text, special_tokens=False), shapes), text)
         return Encoded(self.check_ids(prompt, shapes), "")
 
-    def next_turn(self, messages: Messages, chat: ChatOptions) -> list[int]:
-        """Returns the ids of the chat after one more exchange, or none if its template refuses that."""
-        reply = [] if chat.continued_field else [{"role": "assistant", "content": "."}]
+    def next_turn(self, messages: Messages, chat: ChatOptions, answered: bool = False) -> list[int]:
+        """Returns the ids of the chat up to the user's next message, or none if its template refuses that."""
+        reply = [] if answered or chat.continued_field else [{"role": "assistant", "content": "."}]
         try:
             following = [*messages, *reply, {"role": "user", "content": "?"}]
             return self.encode(following, replace(chat, continue_final_message=False)).ids

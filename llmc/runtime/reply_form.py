@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from llmc.runtime.text.replies.response_template import ResponseTemplate
 
 ToolChoice = str | Mapping[str, Any]
 
+log = logging.getLogger("llmc")
+
 _CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 
@@ -27,12 +30,16 @@ def allowed_replies(
     """Returns what the reply is held to, or None if it is free."""
     if json_schema is not None and grammar is not None:
         raise InputError("A reply can follow a JSON schema or a grammar, but not both. Give one of them.")
-    schemas = {str(function.get("name")): function.get("parameters") for function in map(function_of, tools or ())}
-    functions = {name: _arguments_schema(schema) for name, schema in schemas.items()}
+    named = (function for function in map(function_of, tools or ()) if "name" in function)
+    functions = {str(function["name"]): _arguments_schema(function.get("parameters")) for function in named}
     if tool_choice in (None, "auto", "none"):
         return None if json_schema is None and grammar is None else Allowed(json_schema, grammar, functions)
     if not functions:
-        raise InputError("tool_choice asks for a call, and there are no tools. Give tools, or leave it out.")
+        raise InputError(
+            "tool_choice asks for a call, and there are no tools with a name. Give tools, or leave it out."
+        )
+    if json_schema is not None or grammar is not None:
+        log.warning("tool_choice forces a call, so the schema or grammar of the answer has no effect.")
     if tool_choice == "required":
         return Allowed(functions=functions)
     name = function_of(tool_choice).get("name") if isinstance(tool_choice, Mapping) else tool_choice
@@ -59,7 +66,7 @@ def chat_reply_form(
     continued = open_text(messages[-1], chat.continued_field) if chat.continued_field else ""
     layout, written = common_layout(bool(tools)), written_by_prompt(prompt, continued)
     # Tools that llmc describes are called in the style that it asks for, which the model's own layout may lack.
-    described = bool(tools) and not template.mentions("tools")
+    described = bool(tools) and not template.reads("tools")
     if tokenizer.response_template is not None and not described:
         own = ResponseTemplate(tokenizer.response_template)
         layout, anchored = own.layout(bool(tools)), own.written(prompt)
@@ -67,6 +74,11 @@ def chat_reply_form(
     parser = ReplyParser(layout, tools, written)
     if allowed is None:
         return parser, None
+    if continued and chat.continued_field == "content":
+        raise InputError(
+            "A schema, a grammar or a forced tool call covers a whole answer, so it cannot continue one that has "
+            "begun. Leave out either it or continue_final_message."
+        )
 
     # A constrained reply has no markers, except the end of reasoning that the prompt has begun.
     opened = parser.open_region()

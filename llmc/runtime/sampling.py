@@ -55,7 +55,9 @@ class Sampling:
         for field in fields(cls):
             if model_defaults.get(field.name) is not None:
                 settings[field.name] = model_defaults[field.name]
-        if not model_defaults.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
+        if given.keys() & {"top_k", "top_p", "min_p"}:
+            settings["temperature"] = settings["temperature"] or 1.0
+        elif not model_defaults.get("do_sample"):
             settings["temperature"] = 0.0
         settings.update(given)
         return cls(**settings)
@@ -104,8 +106,8 @@ class Sampler:
             logits = logits[tokens]
         else:
             tokens = np.arange(len(logits))
-        # The floor keeps a tiny temperature from dividing by a float32 zero.
-        weights = np.exp((logits - logits.max()) / max(float(settings.temperature), 1e-20))
+        # The bounds keep an extreme temperature from becoming a float32 zero or infinity.
+        weights = np.exp((logits - logits.max()) / min(max(float(settings.temperature), 1e-20), 1e20))
         if settings.top_p < 1:
             total = float(weights.sum(dtype=np.float64))
             # Tokens below this weight sum to less than the mass that top_p cuts, so they need no sorting.

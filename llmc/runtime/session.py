@@ -6,6 +6,7 @@ import hashlib
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -65,6 +66,8 @@ def open_session(
     flexible = not entry.stages or (
         entry.flexible and engine.runs_flexible_on(device) and offload is None and not static
     )
+    if static and not entry.stages:
+        log.warning("--static changes nothing: the %s target has no static graphs.", target)
     decoder = FlexibleDecoder(engine, device) if flexible else StaticDecoder(engine, devices)
     return Session(bundle, target, device, decoder)
 
@@ -182,7 +185,7 @@ class Session:
             *caller_processors(self._check_logit_bias(logit_bias), *penalties, len(ids)),
         ]
         bans = [
-            *ban_processors(self._defaults, ids, stop_ids, max_new_tokens),
+            *ban_processors(self._defaults, ids, stop_ids, None if constraint else max_new_tokens),
             *([constraint.mask] if constraint else []),
         ]
         looks_ahead = self.decoder.recurs and not repeatable
@@ -231,13 +234,19 @@ class Session:
     def score(self, prompt: Prompt, logprobs: int = 0, adapter: str | None = None) -> list[Piece]:
         """Returns a piece for each token of the prompt. All but the first have log-probabilities, as in `generate`."""
         _check_count("logprobs", logprobs, least=0)
-        pieces = self._scorer.score(self.encode(prompt, must_fit=True), logprobs, adapter)
+        ids = self._prompts.encode(prompt, ChatOptions(), self.decoder.shapes, opens_reply=False).ids
+        pieces = self._scorer.score(ids, logprobs, adapter)
         writer = PieceWriter(self.tokenizer, (), special_tokens=True)
         return [written for piece in pieces for written in writer.push(piece)] + writer.finish()
 
     def prefill(self, prompt: Prompt, adapter: str | None = None) -> None:
         """Runs a prompt into the KV cache, so that later prompts that start with it can skip that part."""
-        self.decoder.prefill(self.encode(prompt, must_fit=True), adapter=adapter)
+        ids = self.encode(prompt, must_fit=True)
+        # A recurrent state cannot go back, so it needs a checkpoint where a user's message would follow.
+        following = []
+        if self.decoder.recurs and is_chat(prompt):
+            following = self._prompts.next_turn(prompt, ChatOptions(), answered=True)
+        self.decoder.prefill(ids, following, adapter)
 
     def draft_with(self, small: Session) -> None:
         """Makes a smaller model with the same vocabulary draft this one's replies."""
@@ -263,7 +272,7 @@ class Session:
         self.decoder.restore(Path(path).expanduser(), self._origin())
 
     def reset(self) -> None:
-        """Empties the cache. This changes only how long the next prompt takes."""
+        """Empties the cache, so that the next prompt is computed as in a new session."""
         self.decoder.forget()
         self._scorer.forget()
 
@@ -284,6 +293,8 @@ class Session:
         return ConstraintCompiler(self._prompts.require_tokenizer(), self._choosable, self.stop_ids)
 
     def _drafter(self, wanted: bool | None, sampling: Sampling) -> Drafter | None:
+        if wanted and self.decoder.draft_step == 1:
+            log.warning("--draft changes nothing: these graphs of the %s target cannot check a draft.", self.target)
         if wanted is None:
             wanted = sampling.temperature == 0 or self._draft_decoder is not None
         if not wanted or self.decoder.draft_step == 1:
@@ -293,7 +304,7 @@ class Session:
     def _check_logit_bias(self, given: Mapping[int, float] | None) -> Mapping[int, float]:
         if given is None:
             return {}
-        if not isinstance(given, Mapping) or not all(isinstance(v, Real) and not math.isnan(v) for v in given.values()):
+        if not isinstance(given, Mapping) or not all(map(_is_bias, given.values())):
             raise InputError("logit_bias must map token ids to numbers, such as {42: -100}.")
         ids = self._prompts.check_ids(list(given), may_be_empty=True)
         if beyond := [token for token in ids if token >= self._choosable and given[token] > 0]:
@@ -324,6 +335,11 @@ class Session:
         if strings:
             self._prompts.require_tokenizer()
         return strings
+
+
+def _is_bias(value: object) -> bool:
+    size: Any = abs(value) if isinstance(value, Real) else math.nan
+    return bool(size <= sys.float_info.max or size == math.inf)
 
 
 def _check_penalty(kind: str, value: float | None) -> float:

@@ -45,11 +45,11 @@ def _with_parsed_arguments(calls: Any, where: str) -> list[Object]:
 
 def template_args(request: ChatRequest, template: ChatTemplate) -> Object:
     effort, variables = request.reasoning_effort, {}
-    if request.documents and not template.mentions("documents"):
+    if request.documents and not template.reads("documents"):
         raise ApiError("This model's chat template takes no documents. Put them in a message.", param="documents")
-    if effort is not None and template.mentions("reasoning_effort"):
+    if effort is not None and template.reads("reasoning_effort"):
         variables["reasoning_effort"] = effort
-    if effort == "none" and template.mentions("enable_thinking"):
+    if effort == "none" and template.reads("enable_thinking"):
         return variables | {"enable_thinking": False} | request.chat_template_kwargs
     if effort is not None and not variables:
         message = f"This model's chat template has no reasoning effort {effort!r:.20}. Leave reasoning_effort out."

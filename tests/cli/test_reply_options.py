@@ -63,9 +63,23 @@ def test_a_schema_a_grammar_and_scores(llmc, tmp_path):
     assert (result["text"], len(result["logprobs"][0]["top_logprobs"])) == ("!", 2)
 
 
+def test_a_piped_prompt_follows_the_messages(llmc):
+    messages = json.dumps([{"role": "system", "content": "Be brief."}])
+    piped, given = (llmc("run", *x, "--messages", messages, "--json", stdin="Hi").stdout for x in ((), ("Hi",)))
+    assert json.loads(piped)["stats"]["prompt_tokens"] == json.loads(given)["stats"]["prompt_tokens"]
+
+
+def test_a_reply_of_no_tokens_fills_the_prompt_cache(llmc):
+    llmc("run", "Hi", "--prompt-cache", "saved", "--max-new-tokens", "0")
+    stats = json.loads(llmc("run", "Hi", "--prompt-cache", "saved", "--json").stdout)["stats"]
+    assert stats["reused_tokens"] == stats["prompt_tokens"] - 1
+
+
 def test_the_last_message_is_continued(llmc):
     messages = json.dumps([*ask("Special."), {"role": "assistant", "content": "one"}])
     assert llmc("run", "--messages", messages, "--continue-final-message").stdout == "two\n"
+    refused = llmc("run", "--messages", messages, "--continue-final-message", "--json-schema", "schema.json", status=2)
+    assert "covers a whole answer" in refused.stderr
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,10 @@ class LoadedGraph(Protocol):
 
 
 class FlexibleModel(Protocol):
-    """The whole model with a dynamic token count. It owns its state, and must implement only `run`."""
+    """The whole model with a dynamic token count. It owns its state, and must implement only `run`.
+
+    Set `rewinds_exactly` to False if a step after a rewind rounds otherwise than in a fresh session.
+    """
 
     states: Mapping[str, Resumable]  # for saving a session, and for rewinding ring and recurrent states
     position_offset: int  # set before each step if the manifest has a `position_switch`

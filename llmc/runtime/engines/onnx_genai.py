@@ -50,6 +50,7 @@ class _Model:
     def run(self, ids: np.ndarray, start: int, keep: int) -> np.ndarray:
         self._states.prepare(start, start + len(ids))
         self._binding.bind_cpu_input("input_ids", np.asarray(ids, np.int64)[None])
+        # The graph takes the mask's largest value as the number of rows that get logits.
         self._binding.bind_cpu_input("attention_mask", np.full((1, start + len(ids)), keep, np.int64))
         self._binding.bind_output("logits")
         self._session.run_with_iobinding(self._binding)

@@ -32,11 +32,17 @@ class ChatTemplate:
         self._special_tokens = dict(special_tokens)
         self._sandbox = SandboxProcess()
         self._names = frozenset(re.findall(r"\w+", source))
+        # A key or an attribute is no variable: Phi-4-mini reads `message['tools']`, and never `tools`.
+        self._variables = frozenset(re.findall(r"""(?<![\w.'"])\w+""", source))
         self._warnings: set[str] = set()
 
     def mentions(self, word: str) -> bool:
-        """Returns whether a marker or a variable's name occurs in the template. If not, the variable has no effect."""
+        """Returns whether a marker or a name occurs in the template."""
         return word in (self._names if word.isidentifier() else self._source)
+
+    def reads(self, variable: str) -> bool:
+        """Returns whether the template may read a variable. If not, the variable has no effect."""
+        return variable in self._variables
 
     @property
     def date_patterns(self) -> list[str]:
@@ -50,7 +56,7 @@ class ChatTemplate:
         given = options.variables()
         plain = plain_messages(messages)
         for name, value in given.items():
-            if name != "tools" and value is not None and not self.mentions(name):
+            if name != "tools" and value is not None and not self.reads(name):
                 self._warn_once(f"The model's chat template does not read {name!r:.40}, so that has no effect.")
         generation_prompt = generation_prompt and not options.continued_field
         variables = self._special_tokens | given | {"add_generation_prompt": generation_prompt}
@@ -93,7 +99,7 @@ class ChatTemplate:
             messages = [with_calls_as_text(message) for message in messages]
             if not (self.mentions('"tool"') or self.mentions("'tool'")):  # the role
                 messages = with_results_as_text(messages)
-        if not tools or self.mentions("tools"):
+        if not tools or self.reads("tools"):
             return messages
         outcome = "llmc describes them in the prompt" if describe else "the model does not see them"
         remedy = "" if describe else " Pass describe_tools=True to put them in the prompt."

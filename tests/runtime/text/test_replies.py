@@ -4,7 +4,10 @@ import pytest
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
 from llmc.errors import InputError
+from llmc.runtime.text import ChatOptions
+from llmc.runtime.text.chat_template import ChatTemplate
 from llmc.runtime.text.replies import parser as parser_module
+from llmc.runtime.text.replies.calls import typed_calls
 from llmc.runtime.text.replies.markers import common_layout
 from llmc.runtime.text.replies.parser import ReplyParser
 from llmc.runtime.text.replies.response_template import ResponseTemplate
@@ -52,6 +55,10 @@ def test_the_common_styles_of_call(text):
         "Models write <think> and </think>.",
         "  a < b <tool",
         '{"name": "weather"}',
+        "<tool_call>weather",
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>",
+        f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]weather",
+        f"<tool_call>{TAGGED}<function=weather>",
         '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
         '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>',
         "<|tool_call_start|>[weather(city=open('file'))]<|tool_call_end|>",
@@ -91,3 +98,16 @@ def test_a_pattern_that_runs_on_is_stopped(monkeypatch):
     template = ResponseTemplate({"start_anchor": "a", "fields": {"thinking": {"open_pattern": r"(a|aa)+\d\1"}}})
     with pytest.raises(InputError, match="ran for more than"):
         parse(template.layout(False), "a" * 80 + "!1")
+
+
+def test_text_takes_the_type_of_an_enum_or_a_reference():
+    properties = {"a": {"enum": [1, 2]}, "b": {"$ref": "#/$defs/level"}, "c": {"enum": ["1", 2]}}
+    tool = {"name": "f", "parameters": {"properties": properties, "$defs": {"level": {"type": "integer"}}}}
+    [call] = typed_calls({"name": "f", "arguments": dict.fromkeys("abc", "1")}, [tool])
+    assert call["function"]["arguments"] == {"a": 1, "b": 1, "c": "1"}
+
+
+def test_tools_are_described_if_the_template_reads_them_only_from_a_message():
+    template = ChatTemplate("{% for m in messages %}{{ m.content }}{{ m['tools'] }}{% endfor %}", {})
+    options = ChatOptions([WEATHER], describe_tools=True)
+    assert '"name": "weather"' in template.render([{"role": "user", "content": "Hi"}], True, options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 from llmc.runtime.text.chat_options import Tools, function_of
@@ -12,6 +13,7 @@ from llmc.runtime.text.replies.bodies import load_json
 
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
     "integer": (int,),
     "number": (int, float),
     "boolean": (bool,),
@@ -40,7 +42,7 @@ def typed_calls(written: Any, tools: Tools) -> list[dict[str, Any]]:
         if not isinstance(name, str) or name not in schemas or not isinstance(arguments, dict):
             raise ValueError("not a call of a known tool")
         properties = _member(schemas[name], "properties")
-        typed = {key: _cast(value, _types(_member(properties, key))) for key, value in arguments.items()}
+        typed = {key: _cast(value, _types(_member(properties, key), schemas[name])) for key, value in arguments.items()}
         calls.append({"type": "function", "function": {"name": name, "arguments": typed}})
     return calls
 
@@ -49,12 +51,18 @@ def _member(schema: Any, key: str) -> Any:
     return schema.get(key) if isinstance(schema, Mapping) else None
 
 
-def _types(schema: Any) -> list[Any]:
-    declared = _member(schema, "type") or (["object"] if _member(schema, "$ref") else [])
+def _types(schema: Any, root: Any) -> list[Any]:
+    """Returns the JSON types that a schema allows. Only one reference is followed, since references may loop."""
+    if isinstance(reference := _member(schema, "$ref"), str):
+        return _types(reduce(_member, reference.split("/")[1:], root), None) or ["object"]
+    listed = _member(schema, "enum") or [_member(schema, "const")]
+    kinds = {type(value) for value in listed if value is not None} if isinstance(listed, list | tuple) else set()
+    declared = _member(schema, "type") or [name for name, held in _PYTHON_TYPES.items() if kinds & set(held)]
     unions = (_member(schema, key) for key in ("anyOf", "oneOf"))
     choices = [choice for union in unions if isinstance(union, list | tuple) for choice in union]
     own = list(declared) if isinstance(declared, list | tuple) else [declared]
-    return own + [name for choice in choices for name in _types(choice)] + ["null"] * bool(_member(schema, "nullable"))
+    own += ["null"] * bool(_member(schema, "nullable"))
+    return own + [name for choice in choices for name in _types(choice, root)]
 
 
 def _cast(value: Any, types: list[Any]) -> Any:

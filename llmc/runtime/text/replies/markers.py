@@ -9,7 +9,7 @@ from typing import Any
 import regex
 
 from llmc.runtime.text.replies.bodies import READERS, load_json, read_json_values
-from llmc.runtime.text.replies.layout import CallReader, Layout, Region, compile_pattern
+from llmc.runtime.text.replies.layout import CallReader, Layout, Match, Region, compile_pattern
 
 Groups = Mapping[str, str]
 
@@ -39,18 +39,27 @@ _TAG_STYLES = (
         rf'<[^\s<>]*invoke name="{_NAME}">(?P<body>.*?)</[^\s<>]*invoke>',
         r'<[^\s<>]*parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</[^\s<>]*parameter>',
     ),
-    (
-        rf"\A\s*{_NAME}\s*(?P<body><arg_key>.*|\Z)",
-        r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-    ),
 )
+# GLM's call has no end of its own, so only the region's closing marker shows that it is whole.
+_OPEN_STYLE = (
+    rf"\A\s*{_NAME}\s*(?P<body><arg_key>.*|\Z)",
+    r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+)
+
+
+def _row_of(call: str, body: str) -> list[Match]:
+    """Returns the matches of a call's pattern. Other text among them is a broken call, which must not vanish."""
+    matches = list(compile_pattern(call).finditer(body))
+    if matches and compile_pattern(call).sub("", body).strip():
+        raise ValueError("a call is malformed")
+    return matches
 
 
 def _json_or_tags(body: str, groups: Groups) -> list[Any]:
     if body.lstrip().startswith(("{", "[")):
         return read_json_values(body)
-    for call, argument in _TAG_STYLES:
-        if matches := list(compile_pattern(call).finditer(body)):
+    for call, argument in (*_TAG_STYLES, _OPEN_STYLE) if "closed" in groups else _TAG_STYLES:
+        if matches := _row_of(call, body):
             return [_tagged_call(match["name"], match["body"], argument) for match in matches]
     raise ValueError("no known style")
 
@@ -67,7 +76,7 @@ def _named(body: str, groups: Groups) -> dict[str, Any]:
 
 def _each(call: str) -> CallReader:
     """Returns a reader for a row of calls, each of which matches a pattern with a `name` and a JSON `body`."""
-    return lambda body, _: [_named(match["body"], match.groupdict()) for match in compile_pattern(call).finditer(body)]
+    return lambda body, _: [_named(match["body"], match.groupdict()) for match in _row_of(call, body)]
 
 
 def _gemma(body: str, groups: Groups) -> dict[str, Any]:
@@ -123,7 +132,10 @@ _CALLS: tuple[tuple[str, str | None, CallReader], ...] = (
     (  # Kimi K2
         r"<\|tool_calls_section_begin\|>",
         r"<\|tool_calls_section_end\|>",
-        _each(rf"functions\.{_NAME}:\d+<\|tool_call_argument_begin\|>(?P<body>.*?)<\|tool_call_end\|>"),
+        _each(
+            rf"(?:<\|tool_call_begin\|>\s*)?functions\.{_NAME}:\d+"
+            r"<\|tool_call_argument_begin\|>(?P<body>.*?)<\|tool_call_end\|>"
+        ),
     ),
     (  # gpt-oss, which names the function before or after the channel
         rf"{_TURN}(?:<\|channel\|>\w+)? to=functions\.{_NAME}.{{0,60}}?<\|message\|>",
@@ -163,7 +175,7 @@ def common_layout(with_calls: bool) -> Layout:
     if with_calls:
         regions.append(bare_json_calls())
         for start, end, read in _CALLS:
-            close = compile_pattern(f"(?:{end}){_GAP}") if end else None
+            close = compile_pattern(f"(?P<closed>{end}){_GAP}") if end else None
             regions.append(Region("tool_calls", compile_pattern(f"{_GAP}(?:{start})"), close, read))
     return Layout(tuple(regions))
 
