@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from llmc.errors import InputError
 
@@ -27,7 +29,9 @@ def load_meta_tokenizer(path: Path) -> Any:
     reserved = (f"reserved_special_token_{number}" for number in range(_SPECIAL_COUNT))
     special = [f"<|{_NAMED.get(index) or next(reserved)}|>" for index in range(_SPECIAL_COUNT)]
     try:
-        backend = TikTokenConverter(str(path), extra_special_tokens=special).converted()
+        # tiktoken would cache the file by its path alone, and read the old one after a change.
+        with patch.dict(os.environ, TIKTOKEN_CACHE_DIR=""):
+            backend = TikTokenConverter(str(path), extra_special_tokens=special).converted()
     except Exception as error:  # a missing package, or any fault in the file
         raise InputError(
             f"Cannot read {path} as Llama 3's tokenizer: {str(error)[:200].rstrip('.')}. "

@@ -42,7 +42,7 @@ def make_manifest(
         name=checkpoint.name,
         model_type=prepared.model.source.model_type,
         revision=checkpoint.revision,
-        files={path.name: file_digest(path) for path in sources},
+        files={path.relative_to(checkpoint.folder).as_posix(): file_digest(path) for path in sources},
         layers=len(graph.layers),
         hidden_size=graph.find("embedding")[0].size,
         vocab_size=graph.output.size,

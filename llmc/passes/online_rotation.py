@@ -24,7 +24,10 @@ _BLOCK = 64  # a power of four, for which `hadamard` is orthogonal
 
 
 def rotated_inputs(graph: Graph, formats: Mapping[Weight, Format]) -> dict[Node, list[Node]]:
-    """Returns the values to rotate, each with its readers: the results of norms, and an MLP's inner activations."""
+    """Returns the values to rotate, each with its readers: the results of norms, and an MLP's inner activations.
+
+    Rotating a norm's result rules out rotating the residual stream, so it must serve most of the 4-bit weights.
+    """
     readers = defaultdict(list)
     for node in graph.find("linear"):
         grid, x = formats.get(node.weight), node.inputs[0]
@@ -33,7 +36,9 @@ def rotated_inputs(graph: Graph, formats: Mapping[Weight, Format]) -> dict[Node,
         if by_row and node.layer is not None and x.shape == (x.size,) and x.size % _BLOCK == 0:  # noqa: SIM102
             if inner or x.op in ("rms_norm", "layer_norm"):
                 readers[x].append(node)
-    return readers
+    served = sum(node.weight.size for nodes in readers.values() for node in nodes)
+    whole = sum(weight.size for weight, grid in formats.items() if isinstance(grid, Grid) and grid.bits == 4)
+    return {x: nodes for x, nodes in readers.items() if 2 * served >= whole or x.traits.elementwise}
 
 
 def rotate_online(graph: Graph, readers: Mapping[Node, list[Node]]) -> Graph:

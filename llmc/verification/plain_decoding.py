@@ -45,8 +45,9 @@ def _of_integers(tensor: IntegerTensor, rows: np.ndarray) -> np.ndarray:
     per_word, mask, middle = 32 // bits, 2**bits - 1, 2 ** (bits - 1)
     places = np.argsort(_AWQ_ROWS) if isinstance(tensor, AwqTensor) else np.arange(per_word)
 
-    def packed_down_rows(part: StoredTensor) -> np.ndarray:
-        return _at(part, rows // per_word) >> (bits * places[rows % per_word, None]).astype(np.int32) & mask
+    def packed_down_rows(part: StoredTensor, plus: int = 0) -> np.ndarray:
+        words = _at(part, rows // per_word) + np.int32(plus * ((2**32 - 1) // mask))
+        return words >> (bits * places[rows % per_word, None]).astype(np.int32) & mask
 
     if parts["codes"].dtype == torch.int8:
         codes = _at(parts["codes"], rows).astype(np.int32) + middle
@@ -57,9 +58,9 @@ def _of_integers(tensor: IntegerTensor, rows: np.ndarray) -> np.ndarray:
     scales = _at(parts["scales"], rows)
     zeros = np.full(scales.shape, middle, np.int32)
     if (stored := parts.get("zero_points")) is not None:
-        zeros = packed_down_rows(stored) if stored.dtype == torch.int32 else zeros + _at(stored, rows).astype(np.int32)
-    if isinstance(tensor, GptqTensor):
-        zeros = (zeros + tensor.zero_offset) % (mask + 1)
+        plus = tensor.zero_offset if isinstance(tensor, GptqTensor) else 0
+        is_packed = stored.dtype == torch.int32
+        zeros = packed_down_rows(stored, plus) if is_packed else zeros + _at(stored, rows).astype(np.int32)
     groups = _at(parts["groups"]) if "groups" in parts else columns // (tensor.group_size or len(columns))
     return (codes - zeros[:, groups]).astype(np.float32) * scales[:, groups]
 

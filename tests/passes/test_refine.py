@@ -12,13 +12,14 @@ from llmc.compiler.pipeline import Context, run_passes
 from llmc.compiler.weights import ArrayWeight, Grid, MappedWeight
 from llmc.compiler.weights.signs import exactly_quantized, hadamard
 from llmc.errors import InputError
-from llmc.passes.quantize import Formats, Quantize
+from llmc.passes.quantize import Formats, Quantize, WeightRule
 from llmc.passes.quantize.gptq.hessian import Hessian
 from llmc.passes.quantize.gptq.row_feedback import round_rows_in_turn
 from llmc.passes.quantize.gptq.solver import round_columns_
 from llmc.passes.rotate import Rotate
 from tests.support import mediatek_exports
 from tests.support.executorch_files import without_workers
+from tests.support.families import family_model
 from tests.support.models import tiny_model
 from tests.support.programs import calibrating_context, divergence, fused_program, random_ids
 
@@ -93,6 +94,22 @@ def test_every_target_runs_a_refined_model(tmp_path, target, precision):
             bundle = llmc.export(model, output=tmp_path / "out", targets=target, **options)
     assert json.loads((bundle.path / "report.json").read_text())["verification"]["targets"][target]["kl"] < 0.05
     assert bundle.manifest.recipe["refine"] and bundle.manifest.recipe["rotate"]
+
+
+@pytest.mark.parametrize(
+    "family", ["granite", *(pytest.param(name, marks=pytest.mark.full) for name in ("gemma2", "gpt_oss", "qwen3_5"))]
+)
+def test_the_backward_pass_takes_constants_from_tracing(tmp_path, family):
+    options = {"refine": True, "calibration_tokens": 1024, "shapes": "8t64c", "targets": "native"}
+    bundle = llmc.export(family_model(tmp_path / "model", family), output=tmp_path / "out", **options)
+    assert bundle.report["verification"]["targets"]["native"]["ran"]
+
+
+def test_one_matrix_by_row_does_not_cost_the_others_their_rotation(tmp_path):
+    context = calibrating_context(tmp_path / "cache")
+    formats = Formats(4, None, (WeightRule("*.0.self_attn.k_proj", 4, "channel"),))
+    program = run_passes(fused_program(tiny_model(tmp_path / "model")), [Rotate(formats)], context)
+    assert context.findings["rotation"]["residual"] and not hadamards(program)
 
 
 def test_it_needs_gptq(tmp_path):

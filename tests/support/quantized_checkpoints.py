@@ -76,7 +76,7 @@ class Integers:
                 "scales": scales.T,
             }
         else:
-            stored = words((zeros.T - int(self.layout == "gptq")) % (2 * middle), bits, 1)
+            stored = words(zeros.T, bits, 1) - int(self.layout == "gptq") * words(torch.ones_like(zeros.T), bits, 1)
             tensors = {"qweight": words(codes.T, bits, 0), "qzeros": stored, "scales": scales.T, "g_idx": groups.int()}
         values = (codes - zeros[:, groups]) * scales.float()[:, groups]
         return tensors, values, (codes - middle)[:, groups.argsort(stable=True)]

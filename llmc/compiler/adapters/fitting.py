@@ -49,8 +49,8 @@ class Adapter:
     def check_copies(self) -> None:
         """Reads the saved parameters, and refuses the adapter if one of them was trained."""
         for saved, own in self.copies.items():
-            pairs = ((saved.read_rows(*tile), own.read_rows(*tile)) for tile in saved.tiles())
-            if not all(torch.allclose(*pair, rtol=_BFLOAT16_STEP, atol=1e-6) for pair in pairs):
+            # With a merged adapter, the copy may be of the matrix before the merge.
+            if not (_is_copy(saved, own) or (isinstance(own, AdaptedWeight) and _is_copy(saved, own.base))):
                 raise _saved_module(self.folder, saved.name)
 
     def check_base_name(self, checkpoint: Checkpoint) -> None:
@@ -110,6 +110,11 @@ def fit_adapter(folder: AdapterFolder, source: SourceNetwork, file_digest: Calla
         if tensor not in names or parameters[names[tensor]].shape != tensor.shape:
             raise _saved_module(folder, tensor.name)
     return Adapter(folder, matrices, {lazy(tensor): parameters[name] for tensor, name in names.items()})
+
+
+def _is_copy(saved: Weight, own: Weight) -> bool:
+    pairs = ((saved.read_rows(*tile), own.read_rows(*tile)) for tile in saved.tiles())
+    return all(torch.allclose(*pair, rtol=_BFLOAT16_STEP, atol=1e-6) for pair in pairs)
 
 
 def _missing_layer(

@@ -153,6 +153,8 @@ def read_params(folder: Path) -> MetaParams:
             f"{folder / PARAMS_NAME}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
             "llmc reads Meta's form only for Llama 3. Correct the file, or export the model in its Hugging Face form."
         ) from None
+    if params.dim % (2 * params.n_heads):
+        raise InputError(f"{folder / PARAMS_NAME}: dim does not divide into n_heads of an even size. Correct them.")
     if params.is_spinquant and params.mlp_width.bit_count() != 1:
         raise refusal(f"SpinQuant weights whose MLP is {params.mlp_width} wide, which is not a power of two")
     return params

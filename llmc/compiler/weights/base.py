@@ -100,6 +100,9 @@ class ArrayWeight(Weight):
 
     def __init__(self, values: Tensor, name: str = "constant") -> None:
         self.values = torch.atleast_1d(values.detach()).to("cpu", torch.float32).contiguous()
+        if self.values.is_inference():  # as tracing makes them. A backward pass could not use it
+            with torch.inference_mode(False):
+                self.values = self.values.clone()
         self.shape = tuple(self.values.shape)
         self.name = name
 

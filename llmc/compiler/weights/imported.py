@@ -94,6 +94,10 @@ class KeptWeight(QuantizedWeight):
             )
         if (stored := self.grid.storable(scales + 0.0)).isinf().any():  # the sum turns -0 into 0
             raise UnsupportedError(f"{tensor.name} has scales too large for 16 bits. Add --requantize -p FP32.")
+        if self.grid.bfloat16_scales:
+            # This grid's least scale is large enough to matter, so the integers of a smaller one shrink instead.
+            shrunk = scales / stored
+            integers = (integers * shrunk.where(shrunk < 0.99, 1).index_select(1, groups)).round().to(integers.dtype)
         integers = integers.index_select(1, groups.argsort(stable=True)) if tensor.reordered else integers
         return QuantizedTile(integers.contiguous(), stored)
 

@@ -10,7 +10,7 @@ from llmc.compiler.weights import QuantizedWeight
 from llmc.exporter.compilation import Compilation, weight_formats
 from llmc.inputs.options import ExportOptions
 from llmc.inputs.target_options import Catalog
-from llmc.passes.quantize.formats import matrix_users
+from llmc.passes.quantize.formats import layer_matrices, matrix_users
 
 log = logging.getLogger("llmc")
 
@@ -30,7 +30,8 @@ def warn_of_idle_options(
             idle.append(("--rotate", reason))
     if not might_calibrate and options.calibration != "none":
         given = [f"--{name.replace('_', '-')}" for name in _CALIBRATION_OPTIONS if _is_changed(options, name)]
-        idle += [(flag, "this export calibrates nothing. For quantized weights, use --method gptq") for flag in given]
+        remedy = "add --requantize" if "kept_integers" in findings else "use --method gptq"
+        idle += [(flag, f"this export calibrates nothing. For quantized weights, {remedy}") for flag in given]
     for option, reason in idle:
         log.warning("%s changes nothing: %s.", option, reason)
 
@@ -41,17 +42,18 @@ def _is_changed(options: ExportOptions, name: str) -> bool:
 
 def _of_weights(options: ExportOptions, planned: Compilation) -> Iterator[tuple[str, str]]:
     formats, users = weight_formats(options), matrix_users(planned.unquantized.graph)
-    left = [nodes for weight, nodes in users.items() if not isinstance(weight, QuantizedWeight)]
-    applied = [(formats.rule_for(nodes), nodes[0]) for nodes in left]
+    left = {weight: nodes for weight, nodes in users.items() if not isinstance(weight, QuantizedWeight)}
+    in_layers = layer_matrices(planned.unquantized.graph)
+    applied = [(formats.rule_for(nodes), weight in in_layers) for weight, nodes in left.items()]
     for rule in formats.rules:
         if all(rule is not winner for winner, _ in applied):
             yield f"Override {rule.pattern!r}", "a later override, a pass or the checkpoint decides all that it matches"
     takes_group_size = (
-        not rule.group_size and rule.bits == formats.bits if rule else node.layer is not None for rule, node in applied
+        not rule.group_size and rule.bits == formats.bits if rule else is_usual for rule, is_usual in applied
     )
     if options.group_size and not (options.precision.quantized and any(takes_group_size)):
         yield "--group-size", "it applies only to matrices at the precision's own integer width, and no matrix uses it"
-    if options.method == "gptq" and all(node.layer is None for _, node in applied):
+    if options.method == "gptq" and in_layers.isdisjoint(left):
         yield "--method gptq", "a pass or the checkpoint has already quantized every matrix in the layers"
 
 

@@ -9,12 +9,10 @@ from typing import Any
 from llmc.compiler.checkpoint import Checkpoint
 from llmc.compiler.checkpoint.quantized import PackedTensor, is_activation_scale
 from llmc.compiler.ir import Graph
-from llmc.compiler.structure import routers
-from llmc.compiler.weights.signs import is_sign_matrix
 from llmc.errors import InputError
 from llmc.inputs.options import ExportOptions
 from llmc.passes.keep_integers import REQUANTIZE, has_integers
-from llmc.passes.quantize.formats import matrix_users
+from llmc.passes.quantize.formats import layer_matrices
 
 log = logging.getLogger("llmc")
 
@@ -43,11 +41,10 @@ def settled_options(options: ExportOptions, checkpoint: Checkpoint, graph: Graph
     """Returns options that neither rotate the checkpoint's integers nor calibrate when no matrix is left for it."""
     if not keeps_integers(options, checkpoint):
         return options
-    routing = routers(graph)
-    has_floats = bool(checkpoint.tensors) and any(
-        node.layer is not None and node not in routing and not has_integers(weight) and not is_sign_matrix(weight)
-        for weight, (node, *_) in matrix_users(graph).items()
-    )
+    if checkpoint.tensors:
+        has_floats = not all(map(has_integers, layer_matrices(graph)))
+    else:  # they are not downloaded yet
+        has_floats = bool(checkpoint.meta_params and checkpoint.meta_params.lora_args)
     if options.refine and not has_floats:
         raise InputError(f"--refine has nothing to work on: {checkpoint.name} is already quantized. {REQUANTIZE}")
     return options.model_copy(update={"rotate": False, "method": options.method or (None if has_floats else "rtn")})

@@ -79,6 +79,8 @@ def spend_max_size(
     # A target may hold its weights more than once, as portable graphs and as vendor binaries.
     trial = rehearse(room)
     spent = trial.quantized.weight_bytes - plain.quantized.weight_bytes
+    if not spent:
+        return 0, plain
     grown = largest_bundle(trial) - largest_bundle(plain)
     if grown <= spent:
         return room, trial

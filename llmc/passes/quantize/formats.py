@@ -38,6 +38,22 @@ def matrix_users(graph: Graph) -> dict[Weight, list[Node]]:
     return users
 
 
+def gates(graph: Graph) -> set[Node]:
+    """Returns the routers, and the matrices of one row that weigh a shared expert."""
+    routing = routers(graph)
+    return routing | {node for node in graph.find("linear") if routing and node.weight.rows == 1}
+
+
+def layer_matrices(graph: Graph) -> set[Weight]:
+    """Returns the matrices in the layers that are quantized by default."""
+    spared = gates(graph)
+    return {
+        weight
+        for weight, (node, *_) in matrix_users(graph).items()
+        if node.layer is not None and node not in spared and not is_sign_matrix(weight)
+    }
+
+
 def _worth_8_bits(graph: Graph) -> set[Node]:
     """Returns a mixture's key, value and output projections, if they are small beside its experts.
 
@@ -68,7 +84,7 @@ class Formats:
                     f"Override {rule.pattern!r} matches no module with a matrix. Their paths end in {', '.join(names)}."
                 )
         formats: dict[Weight, Format] = {}
-        routing = routers(graph)
+        routing = gates(graph)
         precise = _worth_8_bits(graph) if self.bits < 8 and capabilities.groups.get(8) else set()
         for weight, nodes in users.items():
             if isinstance(weight, QuantizedWeight):

@@ -71,7 +71,7 @@ ONLINE = {"config_groups": {"R4": {"apply": [{"targets": ["down_proj"], "locatio
         (COMPRESSED | {"format": "marlin-24"}, "format 'marlin-24'"),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (COMPRESSED | {"transform_config": ONLINE}, "location 'input'"),
-        (COMPRESSED | {"quantization_status": "frozen"}, "quantization_status 'frozen'"),
+        (COMPRESSED | {"quantization_status": "calibration"}, "quantization_status 'calibration'"),
         (COMPRESSED | {"config_groups": "all"}, "config_groups 'all'"),
     ],
 )
@@ -89,6 +89,7 @@ def test_an_unknown_scheme_or_variant_is_refused_by_name(tmp_path, settings, nam
         ({f"{UP}.scales": torch.ones(2, 120)}, "does not fit the quantization"),
         ({f"{UP}.pre_quant_scale": torch.ones(64)}, "has the tensor .*pre_quant_scale"),
         ({"model.layers.0.mlp.act.scales": torch.ones(64)}, "scaled activation functions"),
+        ({"model.layers.0.mlp.gelu_impl.scales": torch.ones(64)}, "scaled activation functions"),
         ({f"{UP}.qzeros": torch.full((2, 16), -0x77777778, dtype=torch.int32)}, "declares symmetric weights"),
         ({f"{UP}.g_idx": torch.arange(64).int() % 2}, "g_idx does not give the groups"),
     ],

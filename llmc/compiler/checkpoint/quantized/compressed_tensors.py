@@ -51,7 +51,7 @@ class RowMajorTensor(IntegerTensor):
 
 
 def compressed_tensors(settings: _Settings) -> Scheme:
-    setting(settings, "quantization_status", ["compressed"], "compressed", _NAME)
+    setting(settings, "quantization_status", ["compressed", "frozen"], "compressed", _NAME)
     setting(settings, "format", _FORMATS, None, _NAME)
     setting(_table(settings, "sparsity_config"), "format", ["dense"], "dense", f"sparse {_NAME}")
     _refuse_online_transforms(_table(_table(settings, "transform_config"), "config_groups"))

@@ -44,7 +44,9 @@ class GptqTensor(IntegerTensor):
     def zero_points(self, start: int, stop: int) -> Tensor:
         per_word = 32 // self.bits
         words = self.parts["zero_points"].read(start // per_word, -(-stop // per_word))
-        return signed_fields(words.T, self.bits, self.zero_offset).T[start % per_word :][: stop - start]
+        # One was subtracted from each field of the whole word, so a zero point of 0 has borrowed from its neighbour.
+        words = words + self.zero_offset * (0x11111111 if self.bits == 4 else 0x01010101)
+        return signed_fields(words.T, self.bits).T[start % per_word :][: stop - start]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +109,7 @@ def _assemble(
     tensor: StoredTensor,
     tensors: Mapping[str, StoredTensor],
 ) -> IntegerTensor | None:
-    if tensor.name.endswith(".act.scales"):
+    if tensor.name.endswith(".scales") and f"{tensor.name.removesuffix('scales')}qweight" not in tensors:
         raise refusal(f"AWQ weights with scaled activation functions ({tensor.name})")
     if not tensor.name.endswith(".qweight"):
         return None

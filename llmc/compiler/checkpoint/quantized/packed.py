@@ -90,10 +90,10 @@ def nibbles(packed: Tensor) -> Tensor:
     return torch.stack([data & 0x0F, data >> 4], -1).flatten(-2)
 
 
-def signed_fields(words: Tensor, bits: int, plus: int = 0) -> Tensor:
-    """Unpacks the last axis of unsigned fields, adds `plus` with wrap-around, and centres them on zero."""
+def signed_fields(words: Tensor, bits: int) -> Tensor:
+    """Unpacks the last axis of unsigned fields, and centres them on zero."""
     fields = nibbles(words) if bits == 4 else words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-    return (((fields + plus) & (2**bits - 1) if plus else fields) - 2 ** (bits - 1)).view(torch.int8)
+    return (fields - 2 ** (bits - 1)).view(torch.int8)
 
 
 def transposed(tensor: StoredTensor) -> StoredTensor:
