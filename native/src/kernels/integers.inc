@@ -144,6 +144,8 @@ ALWAYS_INLINE void unpack_span(panel_reader *reader, size_t span, bool wide, unp
 ALWAYS_INLINE void multiply_tile(const unpacked_span *own, size_t span, bool wide, const uint8_t *inputs, size_t count,
                                  float *sums) {
 #define INPUT(index) ((const rounded_span *)(inputs + (index) * rounded_span_bytes(span)))
+    // Hides that every tile reads the same weights. GCC would keep them in registers, and spill the dot products.
+    __asm__ volatile("" : "+r"(own));
     for (size_t first = 0; first < VECTORS; first += TILE_VECTORS) {
         vi dots[TILE_INPUTS][TILE_VECTORS];
         UNROLL for (size_t i = 0; i < count; i++) {
