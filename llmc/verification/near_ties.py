@@ -94,7 +94,7 @@ def resolve_near_ties(
 ) -> tuple[Tensor, Routing]:
     """Returns each token's error under the resolution of near-ties that fits best, and the run that gave it.
 
-    A tie is near if its margin is within `tolerance`, the error that is allowed in any value, or within `gaps`. Only
+    Each of two scores may be off by `tolerance`, so a tie is near if its margin is within twice that, plus `gaps`. Only
     tokens over the tolerance are tried, and each keeps a swap only if that lowers its own error. First they try
     the choices of `rounded`, a run that imitates the engine's rounding, and keep them if that brings them within it.
     """
@@ -107,7 +107,7 @@ def resolve_near_ties(
     for router, swap in product(range(len(best.choices)), range(len(_SWAPS))):
         margin = best.margins[router][swap]
         by_token, so_far = (-1, *[1] * (margin.ndim - 1)), best.swaps.get(router, torch.tensor(-1))
-        near = margin <= (gaps[router].clamp(min=tolerance) if gaps else tolerance)
+        near = margin <= 2 * tolerance + (gaps[router] if gaps else 0)
         tried = near & (errors > tolerance).view(by_token)
         if not tried.any():
             continue

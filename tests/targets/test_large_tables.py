@@ -35,13 +35,14 @@ def e2b(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("target", ["onnx", pytest.param("executorch", marks=pytest.mark.full)])
-def test_gemma_4_e2b_plans_a_small_bundle_in_little_memory(e2b, target):
+@pytest.mark.parametrize(("target", "most"), [("onnx", 1.55), pytest.param("executorch", 1.7, marks=pytest.mark.full)])
+def test_gemma_4_e2b_plans_a_small_bundle_in_little_memory(e2b, target, most):
+    """ExecuTorch's compiler runs in a worker, which holds the token embedding whole."""
     pytest.importorskip(target)
     plan = llmc.export(e2b, targets=target, precision="A8W4", overrides=NARROW_TABLE, dry_run=True)
     assert plan.bundle_bytes < 2.9e9
     assert plan.memory.phases["verification"] - plan.memory.at_start < 0.8 * GIB
-    assert plan.peak_memory - plan.memory.at_start < 1.55 * GIB
+    assert plan.peak_memory - plan.memory.at_start < most * GIB
 
 
 def test_no_executorch_file_is_planned_over_its_limit(e2b):

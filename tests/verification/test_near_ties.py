@@ -60,6 +60,14 @@ def test_a_gap_that_rounding_can_close_is_a_near_tie_for_that_token_alone():
     assert errors_against(SCORES, rounded=moved).max() < 1e-6
 
 
+@pytest.mark.parametrize(("margin", "near"), [(1.5 * TOLERANCE, True), (2.5 * TOLERANCE, False)])
+def test_each_of_two_scores_may_be_off_by_the_tolerance(margin, near):
+    scores = torch.tensor([[2**0.5, margin / 2, -margin / 2, -(2**0.5)]])  # their spread is 1
+    graph = Graph(op("top_k", Node("input", attrs={"shape": (4,)}), k=2))
+    errors, _ = resolve_near_ties(lambda tried: (run(graph, scores, routing=tried)[:, 1] != 2).float(), TOLERANCE)
+    assert (errors == 0) == near
+
+
 def test_the_third_of_three_tied_experts_is_right_too():
     tied = torch.tensor([3, 3.0001, 2.9999, 0])
     graph, routing = Graph(op("top_k", Node("input", attrs={"shape": (4,)}), k=2)), []

@@ -196,6 +196,6 @@ def test_the_stock_runner_answers_from_a_real_model(tmp_path):
     options = {"precision": "A8W4", "shapes": "256t1024c", "calibration_tokens": 2048}
     bundle = export("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, **options)
     prompt = Tokenizer(bundle.path).render_chat([{"role": "user", "content": "What is the capital of France?"}])
-    pieces = stock_pieces(bundle, prompt, 60)
+    pieces = stock_pieces(bundle, prompt, 500)
     assert "Paris" in "".join(pieces)
-    assert len(pieces) < 60
+    assert pieces.index("<|im_end|>") == len(pieces) - 1

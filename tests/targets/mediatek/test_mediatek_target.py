@@ -197,7 +197,12 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope
         ("llama", {}, {"precision": "A8W4"}, "no precision A8W4"),
         ("llama", {}, {"socs": "mt6991"}, "Use -p A16W4 or A16W8"),
         ("llama", {}, {"socs": "mt6991,mt6989", "precision": "A16W4"}, "for one chip"),
-        ("llama", {}, {"socs": "mt6991", "precision": "A16W4", "overrides": {"*.down_proj": "fp16"}}, "16-bit floats"),
+        (
+            "llama",
+            {},
+            {"socs": "mt6991", "precision": "A16W4", "overrides": {"*.down_proj": "fp16"}, "dry_run": True},
+            "16-bit floats",
+        ),
         ("phi3", LONG_ROPE, {}, "LongRoPE.*at most 32c"),
         (
             "deepseek_v3",

@@ -26,8 +26,9 @@ openvino, genai = map(import_without_telemetry, ("openvino", "openvino_genai"))
 IDS = np.random.default_rng(0).integers(0, 298, 20).tolist()
 LONG = np.random.default_rng(1).integers(0, 298, 44).tolist()
 MEASURED = {"calibration_tokens": 1100, "calibration_window": 32}
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-EMULATED_NPU = {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 64, "MIN_RESPONSE_LEN": 64}
+FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}  # a CPU that has bfloat16 would use it
+EXACT = FLOAT32 | {"INFERENCE_NUM_THREADS": 1}
+EMULATED_NPU = FLOAT32 | {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 64, "MIN_RESPONSE_LEN": 64}
 
 
 def export(source, output, **options):
@@ -144,7 +145,7 @@ def test_the_pipeline_imports_a_blob_that_was_compiled_with_llmcs_properties(tmp
     """The plugin's CPU mode compiles and imports it, because only a chip can import a chip's blob."""
     source = tiny_model(tmp_path / "model", vocab_size=300, max_position_embeddings=2048)
     folder = export(source, tmp_path / "out", shapes=f"1t{context}c").path / "openvino-genai"
-    core, on_cpu = openvino.Core(), {"NPUW_DEVICES": "CPU"}
+    core, on_cpu = openvino.Core(), FLOAT32 | {"NPUW_DEVICES": "CPU"}
     compiled = core.compile_model(folder / "openvino_model.xml", "NPU", pipeline_properties(context) | on_cpu)
     compiled.export_model(blob := io.BytesIO())
     (tmp_path / "model.blob").write_bytes(blob.getvalue())
@@ -255,7 +256,7 @@ def test_a_real_model_answers_on_the_cpu_and_the_emulated_npu(tmp_path, rotate):
     bundle = export("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out", **options)
     on_cpu, on_npu = (
         str(pipeline(bundle, device, **properties).generate("What is the capital of France?", max_new_tokens=12))
-        for device, properties in (("CPU", {}), ("NPU", EMULATED_NPU))
+        for device, properties in (("CPU", FLOAT32), ("NPU", EMULATED_NPU))
     )
     assert on_cpu == on_npu
     assert rotate or "Paris" in on_cpu  # rotated without calibration, this small model starts with small talk
