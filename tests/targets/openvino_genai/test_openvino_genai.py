@@ -145,7 +145,7 @@ def test_the_pipeline_imports_a_blob_that_was_compiled_with_llmcs_properties(tmp
     """The plugin's CPU mode compiles and imports it, because only a chip can import a chip's blob."""
     source = tiny_model(tmp_path / "model", vocab_size=300, max_position_embeddings=2048)
     folder = export(source, tmp_path / "out", shapes=f"1t{context}c").path / "openvino-genai"
-    core, on_cpu = openvino.Core(), FLOAT32 | {"NPUW_DEVICES": "CPU"}
+    core, on_cpu = openvino.Core(), {"NPUW_DEVICES": "CPU"}
     compiled = core.compile_model(folder / "openvino_model.xml", "NPU", pipeline_properties(context) | on_cpu)
     compiled.export_model(blob := io.BytesIO())
     (tmp_path / "model.blob").write_bytes(blob.getvalue())
@@ -154,7 +154,11 @@ def test_the_pipeline_imports_a_blob_that_was_compiled_with_llmcs_properties(tmp
     reply = genai.LLMPipeline(folder, "NPU", **files, **on_cpu).generate(
         openvino.Tensor(np.array([ids])), max_new_tokens=30
     )
-    assert reply.tokens[0] == [*expected(source, ids, 5), EOS_ID]
+    *tokens, last = reply.tokens[0]
+    assert (len(tokens), last) == (5, EOS_ID)
+    # An imported blob ignores the precision hint, so on a CPU with bfloat16 a near-tie may go either way.
+    logits = reference_logits(source, [*ids, *tokens])[prompt - 1 : -1]
+    assert (logits.max(-1) - logits[range(5), tokens]).max() < 0.05
 
 
 def test_packing_keeps_one_chips_blob(source, tmp_path, monkeypatch):
