@@ -158,7 +158,8 @@ def test_the_pipeline_imports_a_blob_that_was_compiled_with_llmcs_properties(tmp
     assert (len(tokens), last) == (5, EOS_ID)
     # An imported blob ignores the precision hint, so on a CPU with bfloat16 a near-tie may go either way.
     logits = reference_logits(source, [*ids, *tokens])[prompt - 1 : -1]
-    assert (logits.max(-1) - logits[range(5), tokens]).max() < 0.05
+    slack = 0.05 if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") else 0
+    assert (logits.max(-1) - logits[range(5), tokens]).max() <= slack
 
 
 def test_packing_keeps_one_chips_blob(source, tmp_path, monkeypatch):
